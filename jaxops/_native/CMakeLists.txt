@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.18)
+project(jaxops LANGUAGES CXX)
+
+option(JAXOPS_WERROR "Treat warnings as errors" OFF)
+option(JAXOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(NOT XLA_INCLUDE_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+    OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
+  set(XLA_INCLUDE_DIR "${jaxlib_dir}/include")
+endif()
+
+add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=fast -fno-math-errno)
+if(JAXOPS_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(JAXOPS_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+file(GLOB kernels CONFIGURE_DEPENDS *_kernel.cc)
+file(GLOB handlers CONFIGURE_DEPENDS *_handler.cc)
+
+add_library(jaxops MODULE call.cc isa.cc parallel.cc ${handlers})
+target_include_directories(jaxops SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
+set_target_properties(jaxops PROPERTIES PREFIX lib SUFFIX .so)
+find_package(Threads REQUIRED)
+target_link_libraries(jaxops PRIVATE Threads::Threads)
+
+function(add_kernels isa)
+  add_library(${isa} OBJECT ${kernels})
+  target_compile_definitions(${isa} PRIVATE JAXOPS_ISA=${isa})
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_link_libraries(jaxops PRIVATE ${isa})
+endfunction()
+
+# Narrowest first: of an inline function that several copies share, the linker keeps the first.
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+endif()
+
+install(TARGETS jaxops LIBRARY DESTINATION jaxops/_native)
+# The loader compares these with a checkout's sources before it lends that checkout the library.
+file(GLOB sources *.h *.cc)
+if(SKBUILD_STATE STREQUAL "editable")
+  install(FILES ${sources} DESTINATION jaxops/_native)
+endif()

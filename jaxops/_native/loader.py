@@ -1,0 +1,102 @@
+"""Finds the kernel library on first use, picks an instruction set and registers the kernels."""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import threading
+import warnings
+from pathlib import Path
+
+import jax
+
+TARGET_PREFIX = "jaxops_"
+
+_ISAS = ("baseline", "avx2", "avx512")  # In the order of `Isa` in isa.h.
+_LIBRARY = "libjaxops.so"
+_REMEDY = (
+    "To get them, install a C++17 compiler (g++ or clang++) and run "
+    "`JAXOPS_REQUIRE_NATIVE=1 pip install --no-cache-dir .` in a clone of jaxops. "
+    "Set JAXOPS_ISA=none to run without them and without this warning."
+)
+_lock = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    library: ctypes.CDLL | None = None
+    isa: str | None = None
+    unavailable_reason: str | None = None
+
+
+def native_isa() -> str | None:
+    """The instruction set of the native kernels in use.
+
+    The environment variable `JAXOPS_ISA`, read on first use, caps it; `none` turns the kernels off.
+
+    Returns:
+        "avx512", "avx2" or "baseline" (SSE2 or NEON), or None if every op runs on `xla`.
+    """
+    return kernels().isa
+
+
+def unavailable_reason() -> str | None:
+    return kernels().unavailable_reason
+
+
+def kernels() -> Kernels:
+    with _lock:
+        return _load()
+
+
+@functools.cache
+def _load() -> Kernels:
+    cap = os.environ.get("JAXOPS_ISA", "").lower() or _ISAS[-1]
+    if cap == "none":
+        return Kernels(unavailable_reason="JAXOPS_ISA=none turns the native kernels off")
+    if cap not in _ISAS:
+        raise ValueError(f"JAXOPS_ISA must be one of none, {', '.join(_ISAS)}, got {cap!r}")
+    try:
+        library = ctypes.CDLL(str(_find_library()))
+        isa = _ISAS[library.jaxops_select_isa(_ISAS.index(cap))]
+        _register(library)
+    except (OSError, AttributeError, RuntimeError) as error:
+        reason = f"the native kernels are unavailable ({error}). {_REMEDY}"
+        warnings.warn(f"jaxops runs on plain XLA, more slowly: {reason}", stacklevel=1)
+        return Kernels(unavailable_reason=reason)
+    return Kernels(library, isa)
+
+
+def _register(library: ctypes.CDLL) -> None:
+    # Once the back end runs, a refused handler raises here. Before, it would break the back end.
+    jax.devices("cpu")
+    library.jaxops_kernel_names.restype = ctypes.c_char_p
+    handler = jax.ffi.pycapsule(library.jaxops_handler)
+    for name in library.jaxops_kernel_names().decode().split():
+        jax.ffi.register_ffi_target(TARGET_PREFIX + name, handler, platform="cpu")
+
+
+def _find_library() -> Path:
+    if chosen := os.environ.get("JAXOPS_LIBRARY"):
+        return Path(chosen)
+    here = Path(__file__).parent
+    if (here / _LIBRARY).exists():
+        return here / _LIBRARY
+
+    # An editable install, or a checkout that shadows the installed package, has its library there.
+    from importlib import metadata
+
+    for distribution in metadata.distributions(name="jaxops"):
+        installed = Path(str(distribution.locate_file("jaxops/_native")))
+        if not (installed / _LIBRARY).exists():
+            continue
+        if _sources(installed) != _sources(here):
+            raise OSError(
+                f"the installed library was built from other sources than those in {here}"
+            )
+        return installed / _LIBRARY
+    raise OSError(f"{_LIBRARY} was not built")
+
+
+def _sources(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in (*folder.glob("*.h"), *folder.glob("*.cc"))}

@@ -1,0 +1,1 @@
+"""Layouts and calling conventions of other libraries. None of them is imported."""
