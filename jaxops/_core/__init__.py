@@ -1,0 +1,1 @@
+"""What the subpackages share: defining an op, argument checks, reading jaxprs, tables."""

@@ -1,0 +1,92 @@
+"""Argument checks whose errors name the argument, what came and what was expected."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Implementation = Literal["native", "xla"] | None
+
+# A traced or concrete JAX array, or NumPy data that has not been moved to a device yet.
+Array = jax.Array | np.ndarray
+
+
+def as_array(name: str, value: Any) -> Array:
+    """Accepts JAX and NumPy arrays, Python numbers and wrappers such as `nnx.Param`."""
+    if isinstance(value, jax.Array | np.ndarray):
+        return value
+    if hasattr(value, "__jax_array__"):
+        return as_array(name, value.__jax_array__())
+    if isinstance(value, bool | int | float | np.generic):
+        return np.asarray(value)
+    hint = f"; convert it with jnp.asarray({name})" if isinstance(value, list | tuple) else ""
+    raise TypeError(f"{name} must be an array, got {type(value).__name__}{hint}")
+
+
+def float_array(name: str, value: Any) -> Array:
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"{name} must have a floating-point dtype, got {array.dtype}; "
+            f"convert it with {name}.astype(jnp.float32)"
+        )
+    return array
+
+
+def bool_array(name: str, value: Any) -> Array:
+    array = as_array(name, value)
+    if array.dtype != np.bool_:
+        raise TypeError(
+            f"{name} must have dtype bool, got {array.dtype}; convert it with {name}.astype(bool)"
+        )
+    return array
+
+
+def integer_array(name: str, value: Any) -> Array:
+    """Also refuses NumPy integers that JAX would silently truncate with x64 off."""
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
+    kept = jax.dtypes.canonicalize_dtype(array.dtype)
+    if isinstance(array, np.ndarray) and kept != array.dtype and array.size:
+        limits = np.iinfo(kept)
+        for extreme in (int(array.min()), int(array.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise ValueError(
+                    f"{name} holds {extreme}, which does not fit {kept}; enable 64-bit integers "
+                    'with jax.config.update("jax_enable_x64", True)'
+                )
+    return array
+
+
+def concrete(array: Array) -> np.ndarray | None:
+    """The values of an array if this process knows them now, else None."""
+    if isinstance(array, jax.core.Tracer):
+        return None
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return None
+    return np.asarray(array)
+
+
+def check_shape(name: str, array: Array, expected: Sequence[int], meaning: str) -> None:
+    """`meaning` spells the expected shape in letters, such as "(N, T)"."""
+    if array.shape != tuple(expected):
+        raise ValueError(f"{name} must have shape {meaning} = {tuple(expected)}, got {array.shape}")
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}, got {value!r}")
+
+
+def check_implementation(implementation: Any) -> None:
+    check_choice("implementation", implementation, (None, "native", "xla"))
+
+
+def accumulation_dtype(*dtypes: Any) -> np.dtype:
+    """float64 if any of the dtypes is (and x64 is on), else float32."""
+    wide = any(jax.dtypes.canonicalize_dtype(dtype) == np.float64 for dtype in dtypes)
+    return np.dtype(np.float64 if wide else np.float32)

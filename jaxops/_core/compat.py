@@ -1,0 +1,24 @@
+"""Every difference between the supported JAX versions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn
+
+
+def open_jaxpr(jaxpr: Any) -> Jaxpr:
+    """The jaxpr without its constants. The two types are distinct only in JAX 0.10."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many carries."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def dead_code_rule(rule: Callable[[list[bool], JaxprEqn], Any]) -> Callable[..., Any]:
+    """Adapts `rule(used_outputs, eqn)`; after JAX 0.10 the live inputs come between the two."""
+    return lambda used_outputs, *rest: rule(used_outputs, rest[-1])

@@ -1,0 +1,88 @@
+"""The base class of fused ops: a JAX primitive with a plain-JAX and a native implementation."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+from jax.extend.core import Primitive
+
+from jaxops import _native
+from jaxops._core.checks import Implementation
+from jaxops._core.costs import Cost
+from jaxops._core.sharding import Arrays, per_shard
+
+# Anything with a shape and a dtype, by operand or result name.
+Shapes = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Op(abc.ABC):
+    """One call of a fused op. Subclasses add their static options as further fields.
+
+    Operands and results are dicts of arrays; an optional operand, a zero tangent and a zero
+    cotangent are simply absent. `primitive.define` turns a subclass into a JAX primitive.
+
+    Attributes:
+        results: The results wanted. Dead-code elimination narrows this to those that are used,
+            and implementations may skip the rest.
+        implementation: "native", "xla", or None for the fastest that applies when lowering.
+    """
+
+    primitive: ClassVar[Primitive]
+
+    results: tuple[str, ...]
+    implementation: Implementation = None
+
+    def __call__(self, **operands: jax.Array | None) -> Arrays:
+        given = {name: x for name, x in operands.items() if x is not None}
+        if self.implementation == "native":
+            shapes = {name: jax.typeof(x) for name, x in given.items()}
+            if reason := _native.unavailable_reason() or self.native_declines(shapes):
+                raise ValueError(f'implementation="native" is not possible: {reason}')
+        return per_shard(self.bind, given, self.results, self.batch_axis)
+
+    def bind(self, operands: Arrays) -> Arrays:
+        values = self.primitive.bind(*operands.values(), op=self, operands=tuple(operands))
+        return dict(zip(self.results, values, strict=True))
+
+    @abc.abstractmethod
+    def shapes(self, operands: Shapes) -> Shapes:
+        """The shape and dtype of each result."""
+
+    @abc.abstractmethod
+    def batch_axis(self, name: str) -> int | None:
+        """The axis of an operand or result along which examples are independent.
+
+        None marks an operand that all examples share, and a result that is a sum over them.
+        """
+
+    @abc.abstractmethod
+    def xla(self, operands: Arrays) -> Arrays:
+        """The definition, in plain JAX."""
+
+    def native(self, operands: Arrays) -> Arrays:
+        """The same through `_native.call`. An op without a kernel of its own runs `xla`."""
+        return self.xla(operands)
+
+    def native_declines(self, operands: Shapes) -> str | None:
+        """Why the kernel cannot take these operands, or None if it can."""
+        return None
+
+    @abc.abstractmethod
+    def cost(self, operands: Shapes) -> Cost:
+        """The FLOPs of the wanted results, whichever implementation runs."""
+
+    def jvp(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        """The results and their tangents. By default, autodiff of `xla`."""
+
+        def definition(moving: Arrays) -> Arrays:
+            out = self.xla({**operands, **moving})
+            return {name: out[name] for name in self.results}
+
+        return jax.jvp(definition, ({name: operands[name] for name in tangents},), (tangents,))
+
+    def transpose(self, known: Arrays, linear: Shapes, cotangents: Arrays) -> Arrays:
+        """The cotangents of the operands in `linear`, in which the op is linear."""
+        raise NotImplementedError(f"{self.primitive.name} is not linear in {', '.join(linear)}")

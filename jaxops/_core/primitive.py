@@ -1,0 +1,157 @@
+"""Connects an `Op` subclass to JAX: evaluation, lowering, derivatives, batching, dead code."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxops import _native
+from jaxops._core.batching import batch
+from jaxops._core.compat import dead_code_rule
+from jaxops._core.costs import COST_RULES, Cost
+from jaxops._core.op import Op
+from jaxops._core.sharding import Arrays, mesh_of
+
+OpClass = TypeVar("OpClass", bound=type[Op])
+Names = tuple[str, ...]
+
+
+def define(name: str) -> Callable[[OpClass], OpClass]:
+    """Class decorator that gives an op the primitive `jaxops_<name>`, with all its rules.
+
+    Its equations have two parameters: `op`, the instance, and `operands`, the operands' names.
+    """
+
+    def decorate(cls: OpClass) -> OpClass:
+        primitive = cls.primitive = Primitive(f"jaxops_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(_evaluate)
+        primitive.def_abstract_eval(_abstract_eval)
+        mlir.register_lowering(primitive, _lower_for_cpu, platform="cpu")
+        mlir.register_lowering(primitive, _lower_elsewhere)
+        ad.primitive_jvps[primitive] = _jvp
+        ad.primitive_transposes[primitive] = _transpose
+        batching.primitive_batchers[primitive] = _batch
+        partial_eval.dce_rules[primitive] = dead_code_rule(_drop_unused_results)
+        COST_RULES[primitive.name] = _cost
+        return cls
+
+    return decorate
+
+
+def _named(names: Names, values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))
+
+
+@functools.partial(jax.jit, static_argnames=("op", "operands"))
+def _compiled(*values: jax.Array, op: Op, operands: Names) -> list[jax.Array]:
+    return op.primitive.bind(*values, op=op, operands=operands)
+
+
+def _evaluate(*values: jax.Array, op: Op, operands: Names) -> list[jax.Array]:
+    with jax.disable_jit(False):  # Otherwise `bind` would come straight back here.
+        return _compiled(*values, op=op, operands=operands)
+
+
+def _abstract_eval(*avals: Any, op: Op, operands: Names) -> list[Any]:
+    # `per_shard` has left the operands whole, and alike in how they vary across devices.
+    shapes = op.shapes(_named(operands, avals))
+    return [
+        jax.core.ShapedArray(
+            shapes[name].shape,
+            shapes[name].dtype,
+            sharding=NamedSharding(mesh_of(avals), PartitionSpec()),
+            manual_axis_type=avals[0].manual_axis_type,
+        )
+        for name in op.results
+    ]
+
+
+def _lower(
+    implementation: Callable[[Arrays], Arrays], ctx: Any, values: Any, op: Op, operands: Names
+) -> Any:
+    def flat(*arrays: jax.Array) -> list[jax.Array]:
+        out = implementation(_named(operands, arrays))
+        return [out[name] for name in op.results]
+
+    return mlir.lower_fun(flat, multiple_results=True)(ctx, *values)
+
+
+def _lower_for_cpu(ctx: Any, *values: Any, op: Op, operands: Names) -> Any:
+    native = op.implementation == "native" or (
+        op.implementation is None
+        and not ctx.module_context.lowering_parameters.for_export  # Exports run without jaxops.
+        and not _partitioned_by_compiler(ctx)
+        and not op.native_declines(_named(operands, ctx.avals_in))
+        and _native.native_isa() is not None
+    )
+    return _lower(op.native if native else op.xla, ctx, values, op, operands)
+
+
+def _partitioned_by_compiler(ctx: Any) -> bool:
+    """Whether XLA may split the operands in ways that tracing cannot see (an Auto mesh)."""
+    mesh = mesh_of(ctx.avals_in)
+    if mesh.empty:
+        return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def _lower_elsewhere(ctx: Any, *values: Any, op: Op, operands: Names) -> Any:
+    if op.implementation == "native":
+        platforms = [name for name in ctx.module_context.platforms if name != "cpu"]
+        raise ValueError(
+            f'implementation="native" runs on the CPU only, but this program is for '
+            f'{", ".join(platforms)}; pass implementation="xla" or None'
+        )
+    return _lower(op.xla, ctx, values, op, operands)
+
+
+def _nonzero(names: Names, tangents: Sequence[Any]) -> Arrays:
+    return {name: t for name, t in _named(names, tangents).items() if not isinstance(t, ad.Zero)}
+
+
+def _jvp(primals: Any, tangents: Any, *, op: Op, operands: Names) -> tuple[list[Any], list[Any]]:
+    moving = {n: t for n, t in _nonzero(operands, tangents).items() if t.dtype != jax.dtypes.float0}
+    values = _named(operands, primals)
+    out, out_tangents = op.jvp(values, moving) if moving else (op(**values), {})
+    return [out[name] for name in op.results], [
+        out_tangents[name]
+        if name in out_tangents
+        else ad.Zero(jax.typeof(out[name]).to_tangent_aval())
+        for name in op.results
+    ]
+
+
+def _transpose(cotangents: Any, *values: Any, op: Op, operands: Names) -> list[Any]:
+    named = _named(operands, values)
+    linear = {name: x.aval for name, x in named.items() if ad.is_undefined_primal(x)}
+    known = {name: x for name, x in named.items() if name not in linear}
+    moving = _nonzero(op.results, cotangents)
+    out = op.transpose(known, linear, moving) if moving else {}
+    return [out.get(name) if name in linear else None for name in operands]
+
+
+def _batch(values: Any, dims: Any, *, op: Op, operands: Names) -> tuple[list[Any], list[int]]:
+    mapped = {name: dim for name, dim in _named(operands, dims).items() if dim is not None}
+    out, out_dims = batch(op, _named(operands, values), mapped)
+    return [out[name] for name in op.results], [out_dims[name] for name in op.results]
+
+
+def _drop_unused_results(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    op = eqn.params["op"]
+    kept = [index for index, is_used in enumerate(used) if is_used]
+    narrowed = dataclasses.replace(op, results=tuple(op.results[index] for index in kept))
+    return [True] * len(eqn.invars), eqn.replace(
+        outvars=[eqn.outvars[index] for index in kept], params={**eqn.params, "op": narrowed}
+    )
+
+
+def _cost(eqn: JaxprEqn) -> Cost:
+    return eqn.params["op"].cost(_named(eqn.params["operands"], [v.aval for v in eqn.invars]))

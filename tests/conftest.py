@@ -1,0 +1,56 @@
+"""Tests run with x64 off, as most users do, on four host devices."""
+
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+import jaxops
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "native" in item.fixturenames or parameters.get("implementation") == "native":
+            item.add_marker("native")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def native():
+    """For tests that need the kernels. With JAXOPS_REQUIRE_NATIVE=1 their absence is a failure."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("the native kernels run on the CPU only")
+    if jaxops.native_isa() is None:
+        assert os.environ.get("JAXOPS_REQUIRE_NATIVE") != "1", "the native kernels did not load"
+        pytest.skip("the native kernels are not available")
+
+
+@pytest.fixture(params=["xla", "native"])
+def implementation(request):
+    if request.param == "native":
+        request.getfixturevalue("native")
+    return request.param
+
+
+@pytest.fixture
+def shared():
+    """Maps a name to other projects' data, which may not be copied into this repository."""
+
+    def path(name):
+        if not (SHARED / name).exists():
+            pytest.skip(f"../shared/{name} is absent")
+        return SHARED / name
+
+    return path
