@@ -1,0 +1,1 @@
+"""Run one with `python -m benchmarks.<name>` from the repository root."""

@@ -1,0 +1,93 @@
+"""Prints a benchmark's tables and, with --update-docs, writes them and a chart into the manual."""
+
+import argparse
+import os
+import platform
+import re
+from pathlib import Path
+
+import jax
+import prettytable
+
+import jaxops
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def arguments(description):
+    """A parser with the flags that all benchmarks share."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--update-docs", action="store_true", help="rewrite docs/performance.md")
+    return parser
+
+
+def duration(seconds):
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def ratio(value):
+    return f"{value:.2f}x" if value < 10 else f"{value:.1f}x" if value < 100 else f"{value:.0f}x"
+
+
+def hardware():
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return (
+        f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, "
+        f"{jax.default_backend()} back end, {jaxops.native_isa()} kernels, JAX {jax.__version__}"
+    )
+
+
+class Report:
+    """The block between `<!-- name -->` and `<!-- /name -->` on the performance page."""
+
+    def __init__(self, name):
+        self.name, self.parts, self.speedups = name, [], {}
+        self.text(f"`python -m benchmarks.{name}` on {hardware()}.")
+
+    def text(self, paragraph):
+        print(paragraph, end="\n\n", flush=True)
+        self.parts.append(paragraph)
+
+    def table(self, title, rows):
+        """`rows` are dicts from column heading to text."""
+        table = prettytable.PrettyTable(list(rows[0]), align="l")
+        table.set_style(prettytable.TableStyle.MARKDOWN)
+        table.add_rows([list(row.values()) for row in rows])
+        self.text(f"**{title}**\n\n{table.get_string()}")
+
+    def bar(self, label, speedup):
+        """Adds a speed-up over a peer to the chart."""
+        self.speedups[label] = speedup
+
+    def finish(self, update_docs):
+        if not update_docs:
+            return
+        if self.speedups:
+            self._draw(DOCS / "charts" / f"{self.name}.svg")
+            self.parts.insert(1, f"![Speed-ups in the tables below](charts/{self.name}.svg)")
+        page = DOCS / "performance.md"
+        start, end = f"<!-- {self.name} -->", f"<!-- /{self.name} -->"
+        before, rest = page.read_text().split(start)
+        page.write_text("\n\n".join([before + start, *self.parts, end + rest.split(end)[1]]))
+
+    def _draw(self, path):
+        import matplotlib
+        from matplotlib.figure import Figure
+
+        values = list(self.speedups.values())
+        figure = Figure(figsize=(8, 0.9 + 0.24 * len(values)), layout="constrained")
+        axes = figure.subplots()
+        colours = ["#2a7ab0" if value >= 1 else "#c8553d" for value in values]
+        bars = axes.barh(list(self.speedups), [v - 1 for v in values], left=1, color=colours)
+        axes.bar_label(bars, [ratio(value) for value in values], padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(xscale="log", xlim=(min(*values, 1) / 1.5, max(*values, 1) * 1.6))
+        axes.set(xlabel="times faster than the peer", ylim=(len(values) - 0.4, -0.6))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
+        axes.spines[["top", "right"]].set_visible(False)
+        path.parent.mkdir(exist_ok=True)
+        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": self.name}):
+            figure.savefig(path, metadata={"Date": None, "Creator": None})
