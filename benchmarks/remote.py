@@ -72,7 +72,7 @@ def _array(data, dtype, shape):
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value):
         # NumPy's own pickles do not load across its major versions.
-        if isinstance(value, (np.ndarray, np.generic)):  # noqa: UP038
+        if isinstance(value, (np.ndarray, np.generic)):
             return _array, (value.tobytes(), value.dtype.str, value.shape)
         return NotImplemented
 
