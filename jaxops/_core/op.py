@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import jax
 from jax.extend.core import Primitive
+from jax.sharding import PartitionSpec
 
 from jaxops import _native
 from jaxops._core.checks import Implementation
@@ -41,7 +42,11 @@ class Op(abc.ABC):
             shapes = {name: jax.typeof(x) for name, x in given.items()}
             if reason := _native.unavailable_reason() or self.native_declines(shapes):
                 raise ValueError(f'implementation="native" is not possible: {reason}')
-        return per_shard(self.bind, given, self.results, self.batch_axis)
+        return self.place_and_bind(given)
+
+    def place_and_bind(self, operands: Arrays) -> Arrays:
+        """Brings the operands to where the op runs: by default, each shard of the batch."""
+        return per_shard(self.bind, operands, self.results, self.batch_axis)
 
     def bind(self, operands: Arrays) -> Arrays:
         values = self.primitive.bind(*operands.values(), op=self, operands=tuple(operands))
@@ -50,6 +55,10 @@ class Op(abc.ABC):
     @abc.abstractmethod
     def shapes(self, operands: Shapes) -> Shapes:
         """The shape and dtype of each result."""
+
+    def result_spec(self, name: str, operands: Shapes) -> PartitionSpec:
+        """How a result is split over Explicit axes. `per_shard` leaves nothing split."""
+        return PartitionSpec()
 
     @abc.abstractmethod
     def batch_axis(self, name: str) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from jaxops import _native
 from jaxops._core.batching import batch
@@ -59,13 +59,14 @@ def _evaluate(*values: jax.Array, op: Op, operands: Names) -> list[jax.Array]:
 
 
 def _abstract_eval(*avals: Any, op: Op, operands: Names) -> list[Any]:
-    # `per_shard` has left the operands whole, and alike in how they vary across devices.
-    shapes = op.shapes(_named(operands, avals))
+    # `Op.__call__` has left the operands alike in how they vary across devices.
+    named = _named(operands, avals)
+    shapes = op.shapes(named)
     return [
         jax.core.ShapedArray(
             shapes[name].shape,
             shapes[name].dtype,
-            sharding=NamedSharding(mesh_of(avals), PartitionSpec()),
+            sharding=NamedSharding(mesh_of(avals), op.result_spec(name, named)),
             manual_axis_type=avals[0].manual_axis_type,
         )
         for name in op.results

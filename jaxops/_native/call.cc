@@ -34,6 +34,8 @@ DType dtype_of(ffi::DataType type) {
       return DType::int32;
     case ffi::DataType::S64:
       return DType::int64;
+    case ffi::DataType::BF16:
+      return DType::bfloat16;
     case ffi::DataType::F32:
       return DType::float32;
     case ffi::DataType::F64:

@@ -13,7 +13,7 @@
 
 namespace jaxops {
 
-enum class DType { other, boolean, uint8, int32, int64, float32, float64 };
+enum class DType { other, boolean, uint8, int32, int64, bfloat16, float32, float64 };
 
 template <class T>
 constexpr DType kDTypeOf = std::is_same_v<T, bool>      ? DType::boolean
