@@ -1,0 +1,175 @@
+"""`tabulate_fusion` and `lookup`: argument checks, dtypes, and the call of the primitive."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxops._core import checks
+from jaxops._core.checks import Implementation
+from jaxops._core.layer import layer
+from jaxops._core.sharding import Arrays, split_of
+from jaxops.tabulate.grid import Grid
+from jaxops.tabulate.ops import Contract, Expand, TableOp
+from jaxops.tabulate.table import Table, coefficients_of
+
+
+def tabulate_fusion(
+    table: Table,
+    em_x: ArrayLike,
+    em: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    table_index: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Looks each neighbour up in a table and sums over the neighbours, in one pass.
+
+    With G the tabulated function:
+
+        out[..., c, m] = sum over j of em[..., j, c] * G_m(em_x[..., j]) * scale[..., j, m]
+
+    The neighbours may come in any order. Derivatives in `em_x`, `em`, `scale` and the table's
+    coefficients are exact at every order, in forward and reverse mode.
+
+    Args:
+        table: From `tabulate.build` or `tabulate.stack`, with M values a row.
+        em_x: Where to look up, of shape (..., J). Beyond the table, G continues linearly.
+        em: Each neighbour's weight in each of C channels, of shape (..., J, C).
+        scale: A further factor, of shape (..., J, M).
+        mask: Booleans of shape (..., J). Where it is False a slot counts for nothing, even if it
+            holds NaN, and its gradients are 0.
+        table_index: For a stack, each neighbour's table: integers that broadcast to (..., J). A
+            traced index outside the stack gives NaN.
+        implementation: "native", "xla", or None for the fastest that applies.
+
+    Returns:
+        The sums, of shape (..., C, M), in the dtype of `em_x`, `em` and `scale`.
+
+    Raises:
+        ValueError: If shapes disagree, or a concrete `table_index` is outside the stack.
+        TypeError: If an argument has the wrong type or dtype.
+    """
+    coefficients = coefficients_of(table)
+    checks.check_implementation(implementation)
+    x, weights = checks.float_array("em_x", em_x), checks.float_array("em", em)
+    if x.ndim == 0 or weights.shape[:-1] != x.shape:
+        raise ValueError(
+            f"em_x must have shape (..., J) and em (..., J, C), got {x.shape} and {weights.shape}"
+        )
+    slots = {"x": x, "w0": weights}
+    if scale is not None:
+        slots["scale"] = checks.float_array("scale", scale)
+        checks.check_shape(
+            "scale", slots["scale"], (*x.shape, coefficients.shape[-1]), "(..., J, M)"
+        )
+    if mask is not None:
+        slots["mask"] = checks.bool_array("mask", mask)
+        checks.check_shape("mask", slots["mask"], x.shape, "(..., J)")
+    slots |= _checked_index(table_index, coefficients, x.shape, slots.get("mask"))
+    return _fusion(coefficients, slots, grid=table.grid, implementation=implementation)
+
+
+def lookup(
+    table: Table,
+    x: ArrayLike,
+    *,
+    table_index: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Evaluates the tabulated function. It can be differentiated as `tabulate_fusion` can.
+
+    Args:
+        table: From `build` or `stack`, with M values a row.
+        x: Where to look up, of any shape. Beyond the table, the function continues linearly.
+        table_index: For a stack, the table of each x: integers that broadcast to x's shape. A
+            traced index outside the stack gives NaN.
+        implementation: "native", "xla", or None for the fastest that applies.
+
+    Returns:
+        The values, of shape (*x.shape, M), in x's dtype.
+
+    Raises:
+        ValueError: If `table_index` has the wrong shape, or is concrete and outside the stack.
+        TypeError: If an argument has the wrong type or dtype.
+    """
+    coefficients = coefficients_of(table)
+    checks.check_implementation(implementation)
+    points = checks.float_array("x", x)
+    slots = {"x": points, **_checked_index(table_index, coefficients, points.shape, None)}
+    return _lookup(coefficients, slots, grid=table.grid, implementation=implementation)
+
+
+def _checked_index(
+    table_index: Any, coefficients: checks.Array, shape: tuple[int, ...], mask: checks.Array | None
+) -> dict[str, checks.Array]:
+    if coefficients.ndim == 3:
+        if table_index is not None:
+            raise ValueError("table_index needs several tables; join them with tabulate.stack")
+        return {}
+    tables = len(coefficients)
+    if table_index is None:
+        raise ValueError(f"table is a stack of {tables}, so table_index must say which to use")
+    index = checks.integer_array("table_index", table_index)
+    sizes = zip(reversed(index.shape), reversed(shape), strict=False)
+    if index.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(f"table_index must broadcast to shape {shape}, got {index.shape}")
+    values = checks.concrete(index)
+    if values is not None and (wild := (values < 0) | (values >= tables)).any():
+        valid = np.True_ if mask is None else checks.concrete(mask)
+        if valid is not None and (used := wild & valid).any():
+            first = np.broadcast_to(values, used.shape)[used][0]
+            raise ValueError(f"table_index must be in [0, {tables}), got {first}")
+    return {"table_index": index}
+
+
+@layer("tabulate_fusion", static_argnames=("grid", "implementation"))
+def _fusion(
+    coefficients: jax.Array, slots: Arrays, *, grid: Grid, implementation: Implementation
+) -> jax.Array:
+    return _apply(Contract, "dy", coefficients, slots, grid, implementation)
+
+
+@layer("tabulate_lookup", static_argnames=("grid", "implementation"))
+def _lookup(
+    coefficients: jax.Array, slots: Arrays, *, grid: Grid, implementation: Implementation
+) -> jax.Array:
+    # Each x is an atom with one neighbour of weight 1, so that any of its axes may be split.
+    slots = {name: array[..., None] for name, array in slots.items()}
+    slots["w0"] = jnp.ones_like(slots["x"])[..., None]
+    return _apply(Expand, "scale", coefficients, slots, grid, implementation)[..., 0, :]
+
+
+def _apply(
+    kind: type[TableOp],
+    result: str,
+    coefficients: jax.Array,
+    slots: Arrays,
+    grid: Grid,
+    implementation: Implementation,
+) -> jax.Array:
+    floats = {n: a for n, a in slots.items() if jnp.issubdtype(a.dtype, jnp.floating)}
+    dtype = checks.accumulation_dtype(coefficients.dtype, *(a.dtype for a in floats.values()))
+    slots = slots | {name: array.astype(dtype) for name, array in floats.items()}
+    if (index := slots.get("table_index")) is not None:
+        if index.dtype.itemsize > 4:  # Narrowing must not wrap a wild index into the stack.
+            index = jnp.where((index >= 0) & (index < len(coefficients)), index, len(coefficients))
+        slots["table_index"] = jnp.broadcast_to(index.astype(jnp.int32), slots["x"].shape)
+    stacked = (coefficients if coefficients.ndim == 4 else coefficients[None]).astype(dtype)
+    op = kind(
+        results=(result,), implementation=implementation, grid=grid, table_shape=stacked.shape
+    )
+
+    def call(slots: Arrays) -> jax.Array:
+        atom_axes = slots["x"].ndim - 1
+        if atom_axes == 0:
+            return call({name: array[None] for name, array in slots.items()})[0]
+        # An op keeps only its first axis split over devices.
+        if any(split_of(slots["x"], axis) for axis in range(1, atom_axes)):
+            return jax.vmap(call)(slots)
+        return op(coefficients=stacked, **slots)[result]
+
+    return call(slots).astype(jnp.result_type(*floats.values()))

@@ -1,0 +1,208 @@
+"""The tabulate primitives, and their derivatives of every order.
+
+All four are partial derivatives of one sum over atoms, slots j, channels c, values m and orders k:
+
+    S = sum of w_k[j, c] * G^(k)_m(x[j]) * scale[j, m] * dy[c, m]
+
+`Contract` is dS/d(dy), `Project` dS/d(w_k), `Expand` dS/d(scale) and `Scatter` dS/d(coefficients),
+and each result is named after the factor that it lacks. S is linear in each factor, so the ops
+are one another's transposes. Moving x by dx turns w_k into dx * w_(k-1), so the JVP of an op is
+the same op with one more order: each derivative is one pass over the table.
+
+x, `mask` and `table_index` are (..., J), each w_k (..., J, C), `scale` (..., J, M), dy (..., C, M)
+and `coefficients` (tables, rows, 6, M). A missing `scale` or dy is 1, and a missing w_k is 0.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from jaxops import _native
+from jaxops._core.costs import Cost
+from jaxops._core.op import Op, Shapes
+from jaxops._core.primitive import define
+from jaxops._core.sharding import Arrays, vary_like
+from jaxops.tabulate import xla
+from jaxops.tabulate.grid import Grid
+from jaxops.tabulate.table import TERMS
+from jaxops.tabulate.xla import WEIGHTS, masked, orders_in
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(op: "TableOp", operands: Arrays) -> Arrays:
+    return Op.bind(op, operands)
+
+
+@functools.partial(_differentiable.defjvp, symbolic_zeros=True)
+def _differentiable_jvp(op: "TableOp", primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
+    """The rule calls ops, and so itself. It is each primitive's own JVP too, which `scan` needs."""
+    moving = {
+        name: tangent
+        for name, tangent in tangents[0].items()
+        if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+    }
+    out, out_tangents = op.jvp(primals[0], moving)
+    return out, {n: out_tangents[n] if n in out_tangents else jnp.zeros_like(out[n]) for n in out}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableOp(Op):
+    grid: Grid
+    table_shape: tuple[int, ...]
+
+    def bind(self, operands: Arrays) -> Arrays:
+        return _differentiable(self, operands)
+
+    def batch_axis(self, name: str) -> int | None:
+        return None if name == "coefficients" else 0
+
+    def shapes(self, operands: Shapes) -> Shapes:
+        x, width, channels = operands["x"], self.table_shape[-1], _channels(operands)
+        shapes = {
+            "dy": (*x.shape[:-1], channels, width),
+            "scale": (*x.shape, width),
+            "coefficients": self.table_shape,
+            **dict.fromkeys(WEIGHTS, (*x.shape, channels)),
+        }
+        return {name: jax.ShapeDtypeStruct(shapes[name], x.dtype) for name in self.results}
+
+    def cost(self, operands: Shapes) -> Cost:
+        names = (*operands, *self.results)
+        values = math.prod(operands["x"].shape) * self.table_shape[-1]
+        orders = orders_in(names)
+        horner = sum(2 * (TERMS - 1 - order) for order in orders)
+        products = 2 * _channels(operands) * len(orders) if "dy" in names else 0
+        scaling = len(orders) if "scale" in operands else 0
+        return Cost(values * (horner + products + scaling), values * products)
+
+    def jvp(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        out, along_x = self._jvp_in_x_and_weights(operands, tangents)
+        factors = [name for name in ("coefficients", "scale", "dy") if name in tangents]
+        terms = [along_x, *(self(**{**operands, name: tangents[name]}) for name in factors)]
+        return out, _add(terms)
+
+    def transpose(self, known: Arrays, linear: Shapes, cotangents: Arrays) -> Arrays:
+        if not orders_in(linear):
+            (name,) = linear
+            kind = {"dy": Contract, "scale": Expand, "coefficients": Scatter}[name]
+            return self._sibling(kind, (name,))(**known, **cotangents)
+        # A known weight beside linear ones can only be a zero tangent.
+        return self._sibling(Project, tuple(linear))(**_without_weights(known), **cotangents)
+
+    def _jvp_in_x_and_weights(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        terms = [{name: tangents[name] for name in WEIGHTS if name in tangents}]
+        if "x" in tangents:
+            dx = masked(operands, tangents["x"])[..., None]
+            orders = orders_in(operands)
+            terms.append(
+                {
+                    WEIGHTS[k + 1]: dx * masked(operands, operands[WEIGHTS[k]])
+                    for k in _below_top(orders)
+                }
+            )
+        weights = _add(terms)
+        return self(**operands), self(**_without_weights(operands), **weights) if weights else {}
+
+    def _sibling(self, kind: type["TableOp"], results: tuple[str, ...]) -> "TableOp":
+        return kind(**{**vars(self), "results": results})
+
+    def _call_kernel(self, kernel: str, operands: Arrays) -> Arrays:
+        x = operands["x"]
+        atoms = math.prod(x.shape[:-1])
+
+        def flat(shape: tuple[int, ...]) -> tuple[int, ...]:
+            return (atoms, *shape[x.ndim - 1 :])
+
+        shapes = self.shapes(operands)
+        inputs = {
+            n: a if n == "coefficients" else a.reshape(flat(a.shape)) for n, a in operands.items()
+        }
+        inputs["segments"] = vary_like(jnp.asarray(self.grid.segments(x.dtype)), x)
+        results = {name: jax.ShapeDtypeStruct(flat(s.shape), s.dtype) for name, s in shapes.items()}
+        out = _native.call(kernel, inputs, results, channels=_channels(operands))
+        return {name: out[name].reshape(shapes[name].shape) for name in shapes}
+
+
+@define("tabulate_contract")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Contract(TableOp):
+    """The sum over slots: `tabulate_fusion`, and with two orders DeePMD-kit's GradGrad."""
+
+    def xla(self, operands: Arrays) -> Arrays:
+        return {"dy": xla.contract(self.grid, operands, self.shapes(operands)["dy"].shape)}
+
+    def native(self, operands: Arrays) -> Arrays:
+        return self._call_kernel("tabulate_contract", operands)
+
+
+@define("tabulate_project")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Project(TableOp):
+    """Each wanted derivative of G, dotted with dy. With two orders, DeePMD-kit's Grad."""
+
+    def xla(self, operands: Arrays) -> Arrays:
+        shape = self.shapes(operands)[self.results[0]].shape
+        return xla.project(self.grid, operands, self.results, shape)
+
+    def native(self, operands: Arrays) -> Arrays:
+        return self._call_kernel("tabulate_project", operands)
+
+    def _jvp_in_x_and_weights(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        if "x" not in tangents:
+            return self(**operands), {}
+        moving = _below_top(orders_in(self.results))
+        wanted = tuple(sorted({*self.results, *(WEIGHTS[k + 1] for k in moving)}))
+        out = self._sibling(Project, wanted)(**operands)
+        dx = masked(operands, tangents["x"])[..., None]
+        return {name: out[name] for name in self.results}, {
+            WEIGHTS[k]: dx * out[WEIGHTS[k + 1]] for k in moving
+        }
+
+
+@define("tabulate_expand")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Expand(TableOp):
+    """M values for each slot: `lookup`, and the cotangent of `scale`."""
+
+    def xla(self, operands: Arrays) -> Arrays:
+        return {"scale": xla.expand(self.grid, operands, self.shapes(operands)["scale"].shape)}
+
+    def native(self, operands: Arrays) -> Arrays:
+        return self._call_kernel("tabulate_expand", operands)
+
+
+@define("tabulate_scatter")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scatter(TableOp):
+    """The cotangent of the coefficients."""
+
+    def xla(self, operands: Arrays) -> Arrays:
+        return {"coefficients": xla.scatter(self.grid, operands, self.table_shape)}
+
+
+def _channels(operands: Shapes) -> int:
+    if orders := orders_in(operands):
+        return operands[WEIGHTS[orders[0]]].shape[-1]
+    return operands["dy"].shape[-2] if "dy" in operands else 1
+
+
+def _below_top(orders: list[int]) -> list[int]:
+    """The orders whose derivative is not zero."""
+    return [order for order in orders if order + 1 < TERMS]
+
+
+def _without_weights(operands: Arrays) -> Arrays:
+    return {name: array for name, array in operands.items() if name not in WEIGHTS}
+
+
+def _add(terms: list[Arrays]) -> Arrays:
+    total: Arrays = {}
+    for term in terms:
+        for name, array in term.items():
+            total[name] = total[name] + array if name in total else array
+    return total
