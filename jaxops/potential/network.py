@@ -1,0 +1,66 @@
+"""The residual networks of a Deep Potential."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "tanh": jnp.tanh,
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+    "softplus": jax.nn.softplus,
+    "none": lambda x: x,
+}
+
+
+def static(**options: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """activation(h @ w + b) * gain; if `residual`, plus h or [h, h], whichever has that width."""
+
+    w: jax.Array
+    b: jax.Array
+    gain: jax.Array | None
+    activation: str = static()
+    residual: bool = static()
+
+
+Network = tuple[Layer, ...]
+
+
+def apply(network: Network, h: jax.Array) -> jax.Array:
+    for layer in network:
+        y = jnp.matmul(h, layer.w, precision=jax.lax.Precision.HIGHEST)
+        y = ACTIVATIONS[layer.activation](y + jnp.broadcast_to(layer.b, y.shape))
+        if layer.gain is not None:
+            y *= jnp.broadcast_to(layer.gain, y.shape)
+        repeats = y.shape[-1] / h.shape[-1]
+        if layer.residual and repeats in (1, 2):
+            y += jnp.concatenate([h] * int(repeats), axis=-1)
+        h = y
+    return h
+
+
+def init_layer(
+    key: jax.Array, shape: Sequence[int], activation: str, dtype: Any, *, gain: bool = False
+) -> Layer:
+    w_key, b_key = jax.random.split(key)
+    linear = activation == "none"
+    return Layer(
+        w=jax.random.normal(w_key, shape, dtype) / sum(shape) ** 0.5,
+        b=jax.random.normal(b_key, shape[1:], dtype) * (0 if linear else 1),
+        gain=jnp.full(shape[1:], 0.1, dtype) if gain else None,
+        activation=activation,
+        residual=not linear,
+    )
