@@ -33,4 +33,17 @@ void parallel_for(const Pool& pool, int64_t chunks, int64_t max_workers, const B
   run_chunks(pool, chunks, max_workers, function, &body);
 }
 
+// The threads that a piece of work may use, for passing down through a kernel.
+struct Team {
+  const Pool& pool;
+  int64_t workers;
+
+  Team only_if(bool worthwhile) const { return {pool, worthwhile ? workers : 1}; }
+
+  template <class Body>
+  void for_each(int64_t chunks, const Body& body) const {
+    parallel_for(pool, chunks, workers, body);
+  }
+};
+
 }  // namespace jaxops

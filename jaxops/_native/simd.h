@@ -55,6 +55,13 @@ JAXOPS_INLINE void store(T* to, Vec<T> v) {
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 
+// Fetches from[ahead], which may lie outside the array.
+template <class T>
+JAXOPS_INLINE void prefetch(const T* from, int64_t ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead * sizeof(T)));
+}
+
 #if defined(__AVX2__) && !defined(__AVX512F__)
 JAXOPS_INLINE __m256i first_bytes_mask(int64_t bytes) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(bytes)),

@@ -1,0 +1,17 @@
+"""The LSTM: one layer, one step, stacked and bidirectional layers, and initialisers."""
+
+from jaxops.rnn._layer import lstm, lstm_backward, lstm_step
+from jaxops.rnn._params import LSTMParams, LSTMState, init, init_stacked, zero_state
+from jaxops.rnn._stacked import stacked_lstm
+
+__all__ = [
+    "LSTMParams",
+    "LSTMState",
+    "init",
+    "init_stacked",
+    "lstm",
+    "lstm_backward",
+    "lstm_step",
+    "stacked_lstm",
+    "zero_state",
+]

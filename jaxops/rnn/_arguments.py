@@ -1,0 +1,84 @@
+"""Checks of the data that an LSTM call receives, against its weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxops._core.checks import (
+    Array,
+    bool_array,
+    check_shape,
+    concrete,
+    float_array,
+    integer_array,
+)
+from jaxops.rnn._params import LSTMParams, LSTMState, sizes_of
+
+
+class Steps(NamedTuple):
+    """Which steps count, and where episodes start."""
+
+    lengths: Array | None = None
+    mask: Array | None = None
+    resets: Array | None = None
+
+
+def checked_switch(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(
+            f"{name} must be a Python bool, got {type(value).__name__}; "
+            "under jit, list it in static_argnames"
+        )
+    return bool(value)
+
+
+def checked_x(x: Any, params: LSTMParams, axes: tuple[str, ...]) -> Array:
+    """`axes` names the leading axes: ("N", "T"), ("T", "N"), or ("N",) for one step."""
+    x = float_array("x", x)
+    layout = f"({', '.join(axes)}, D)"
+    if x.ndim != len(axes) + 1:
+        hint = {
+            2: "; use lstm_step for one step (N, D), or x[None] for one sequence (T, D)",
+            3: "; use lstm for a sequence",
+        }.get(x.ndim, "")
+        raise ValueError(f"x must have shape {layout}, got {x.shape}{hint}")
+    inputs, _, outputs = sizes_of(params)
+    if x.shape[-1] != inputs:
+        raise ValueError(
+            f"x has shape {layout} = {x.shape}, but the weights take D = {inputs}: w has shape "
+            f"{params.w.shape}, and its last {outputs} rows belong to h. Is w transposed?"
+        )
+    return x
+
+
+def checked_state(
+    state: Any, params: LSTMParams, batch: int, name: str = "state"
+) -> LSTMState | None:
+    if state is None:
+        return None
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"{name} must be an LSTMState(h, c) or None, got {type(state).__name__}")
+    h, c = float_array(f"{name}.h", state[0]), float_array(f"{name}.c", state[1])
+    _, hidden, outputs = sizes_of(params)
+    check_shape(f"{name}.h", h, (batch, outputs), "(N, M)" if hidden == outputs else "(N, P)")
+    check_shape(f"{name}.c", c, (batch, hidden), "(N, M)")
+    return LSTMState(h, c)  # type: ignore[arg-type]
+
+
+def checked_flags(name: str, flags: Any, x: Array, axes: tuple[str, ...]) -> Array | None:
+    if flags is None:
+        return None
+    flags = bool_array(name, flags)
+    check_shape(name, flags, x.shape[:-1], f"({', '.join(axes)})")
+    return flags
+
+
+def checked_lengths(lengths: Any, batch: int, steps: int) -> Array | None:
+    if lengths is None:
+        return None
+    lengths = integer_array("lengths", lengths)
+    check_shape("lengths", lengths, (batch,), "(N,)")
+    values = concrete(lengths)
+    if values is not None and (outside := values[(values < 0) | (values > steps)]).size:
+        raise ValueError(f"lengths must lie in 0..T = 0..{steps}, got {outside[0]}")
+    return lengths

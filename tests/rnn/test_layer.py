@@ -1,0 +1,193 @@
+"""Values and first derivatives of one layer."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxops import LSTMParams, LSTMState, lstm, lstm_backward, lstm_step, rnn
+from tests.rnn.definition import assert_close, outputs_and_gradients, plain_lstm, random_problem
+
+SIZES = [
+    (3, 5, 4, 1),
+    (7, 9, 5, 37),
+    (1, 6, 3, 64),
+    (2, 1, 20, 33),
+    (0, 4, 3, 5),
+    (3, 0, 3, 5),
+    (3, 4, 0, 5),
+    (131, 6, 100, 40),  # Several groups of rows, and several blocks of each gradient.
+    (5, 7, 3, 150, 70),
+]
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_any_size(implementation, x64, sizes):
+    inputs, cotangent = random_problem(*sizes)
+    want = outputs_and_gradients(plain_lstm, inputs, cotangent)
+    run = partial(lstm, implementation=implementation)
+    assert_close(outputs_and_gradients(run, inputs, cotangent), want)
+    single = jax.tree.map(np.float32, (inputs, cotangent))
+    got = outputs_and_gradients(run, *single)
+    assert {leaf.dtype for leaf in jax.tree.leaves(got)} == {np.dtype("float32")}
+    assert_close(got, want, 3e-6)
+
+
+def test_hidden_2048(implementation):
+    inputs, cotangent = random_problem(1, 2, 3, 2048, dtype=np.float32)
+    got = outputs_and_gradients(partial(lstm, implementation=implementation), inputs, cotangent)
+    assert_close(got, outputs_and_gradients(plain_lstm, inputs, cotangent), 1e-5)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("reverse", "time_major"), [(False, True), (True, False)])
+def test_all_options_together(implementation, x64, reverse, time_major, recompute):
+    inputs, cotangent = random_problem(20, 37, 4, 6, 3, bias=not reverse)
+    rng = np.random.default_rng(1)
+    flags = {"mask": rng.random((20, 37)) < 0.8, "resets": rng.random((20, 37)) < 0.15}
+    common = {"lengths": rng.integers(0, 38, 20), "reverse": reverse}
+
+    def swap(array):
+        return array.swapaxes(0, 1) if time_major else array
+
+    def run(params, x, state):
+        options = jax.tree.map(swap, flags) | {"time_major": time_major, "recompute": recompute}
+        y, state = lstm(params, swap(x), state, **options, **common, implementation=implementation)
+        return swap(y), state
+
+    want = outputs_and_gradients(partial(plain_lstm, **flags, **common), inputs, cotangent)
+    assert_close(outputs_and_gradients(run, inputs, cotangent), want)
+
+
+@pytest.mark.parametrize("lengths", [[0, 3, 0], [0, 0, 0]])
+def test_empty_rows_pass_the_state_and_its_gradient_through(implementation, x64, lengths):
+    (params, x, state), (dy, dstate) = random_problem(3, 4, 2, 5)
+    options = {"lengths": np.array(lengths), "implementation": implementation}
+    empty = options["lengths"] == 0
+    y, final = lstm(params, x, state, **options)
+    last, _ = lstm(params, x, state, return_sequences=False, **options)
+    dparams, dx, dinitial = lstm_backward(params, x, state, dy, dstate, **options)
+    assert not np.asarray(y)[empty].any() and not np.asarray(dx)[empty].any()
+    for got, want in zip((last, *final, *dinitial), (state.h, *state, *dstate), strict=True):
+        np.testing.assert_array_equal(np.asarray(got)[empty], want[empty])
+
+    def filled(array):
+        return array[~empty, :3] if array.ndim == 3 else array[~empty]
+
+    x, state, dy, dstate = jax.tree.map(filled, (x, state, dy, dstate))
+    _, (want, _, _) = outputs_and_gradients(plain_lstm, (params, x, state), (dy, dstate))
+    assert_close(dparams, want)
+
+
+def test_padding_may_hold_anything(implementation):
+    (params, x, state), (dy, dstate) = random_problem(3, 6, 4, 5, 3, dtype=np.float32)
+    lengths = np.array([6, 2, 0])
+    padding = (np.arange(6) >= lengths[:, None])[..., None]
+
+    @jax.jit
+    def results(fill):
+        def gradient(params, x):
+            run = partial(lstm, lengths=lengths, implementation=implementation)
+            return outputs_and_gradients(run, (params, x, state), (padded_dy, dstate))
+
+        padded_x, padded_dy = jnp.where(padding, fill, x), jnp.where(padding, fill, dy)
+        return gradient(params, padded_x), jax.jvp(gradient, (params, padded_x), (params, padded_x))
+
+    for fill in (np.nan, np.inf, 1e30):
+        assert_close(results(fill), results(0.0), 0)
+
+
+def test_traced_lengths_are_clamped_and_compile_once(implementation):
+    (params, x, state), _ = random_problem(2, 200, 2, 3, dtype=np.float32)
+    traces = []
+
+    @jax.jit
+    def run(lengths):
+        traces.append(lengths)
+        return lstm(params, x, state, lengths=lengths, implementation=implementation)
+
+    for given, meant in ([[-3, 900], [0, 200]], [[150, 1], [150, 1]]):
+        want = plain_lstm(params, x, state, lengths=np.array(meant))
+        assert_close(run(np.array(given)), want, 1e-5)
+    assert len(traces) == 1
+    narrow = np.array([127, 5], np.int8)  # Too narrow to count to T.
+    assert_close(run(narrow), plain_lstm(params, x, state, lengths=narrow.astype(int)), 1e-5)
+
+
+def test_the_program_does_not_grow_with_t(implementation):
+    params = rnn.init(jax.random.key(0), 1, 32)
+    gradient = jax.jit(jax.grad(lambda p, x: lstm(p, x, implementation=implementation)[0].sum()))
+    short, long = (gradient.lower(params, jnp.ones((1, t, 1))) for t in (3000, 30000))
+    assert long.as_text().count("\n") == short.as_text().count("\n")
+    assert np.isfinite(long.compile()(params, jnp.ones((1, 30000, 1))).w).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_saturating_inputs(implementation, x64, dtype):
+    (params, x, state), cotangent = random_problem(4, 5, 3, 20, dtype=dtype)
+    x = x * np.array([30, 1e3, 1e10, 1e30], dtype)[:, None, None]
+    run = partial(lstm, implementation=implementation)
+    got, (dparams, *_) = outputs_and_gradients(run, (params, x, state), cotangent)
+    assert_close(got, plain_lstm(params, x, state), 1e-5)
+    assert np.abs(dparams.w).max() < 1e4
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_native_activations_are_within_4_ulp(native, x64, dtype):
+    sizes = np.geomspace(1e-20, 80, 5000)
+    z = np.concatenate([sizes, -sizes, np.linspace(-20, 20, 10001)]).astype(dtype)[:, None]
+    exact = z.astype(np.longdouble)
+    for gate, c0, want in ((1, 1, 1 / (1 + np.exp(-exact))), (3, 0, np.tanh(exact))):
+        # With the other gates wide open or shut, c is the one gate's activation.
+        w, b = np.zeros((2, 4), dtype), np.array([1e4 * (gate == 3), 0, 0, 0], dtype)
+        w[0, gate] = 1
+        state = LSTMState(np.zeros_like(z), np.full_like(z, c0))
+        _, (_, c) = lstm_step(LSTMParams(w, b), z, state, implementation="native")
+        assert (np.abs(np.asarray(c) - want) <= 4 * np.spacing(np.abs(want).astype(dtype))).all()
+
+
+def steps_with_resets(params, x, resets, implementation):
+    def step(state, at):
+        y, state = lstm_step(params, at[0], state, reset=at[1], implementation=implementation)
+        return state, y
+
+    initial = rnn.zero_state(params, len(x), dtype=x.dtype)
+    state, y = jax.lax.scan(step, initial, (x.swapaxes(0, 1), resets.T))
+    return y.swapaxes(0, 1), state
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 2e-2), (jnp.float16, 3e-3)]
+)
+def test_single_steps_equal_the_sequence(implementation, dtype, tolerance):
+    (params, x, _), _ = random_problem(3, 1000, 5, 18, dtype=np.float32)
+    x, resets = jnp.asarray(x, dtype), np.random.default_rng(0).random((3, 1000)) < 0.01
+    y, state = lstm(params, x, resets=resets, implementation=implementation)
+    assert (y.dtype, state.h.dtype, state.c.dtype) == (dtype, dtype, jnp.float32)
+    stepped = steps_with_resets(params, x, resets, implementation)
+    assert_close(stepped, (y, state), 0 if implementation == "native" else tolerance)
+    want = plain_lstm(params, x.astype(jnp.float32), rnn.zero_state(params, 3), resets=resets)
+    assert_close((y, state), want, tolerance)
+
+
+def test_half_precision_gradients(implementation):
+    problem = random_problem(4, 30, 5, 18, dtype=jnp.bfloat16)
+    (params, x, state), (dy, dstate) = problem
+    got = lstm_backward(params, x, state, dy, dstate, implementation=implementation)
+    assert {leaf.dtype for leaf in jax.tree.leaves(got)} == {np.dtype(jnp.bfloat16)}
+    _, want = outputs_and_gradients(plain_lstm, *jax.tree.map(np.float32, problem))
+    assert_close(got, want, 2e-2)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_chunks_that_hand_the_state_on_equal_one_call(implementation, x64, reverse):
+    (params, x, state), _ = random_problem(2, 8, 3, 4)
+    resets = np.zeros((2, 8), bool)
+    resets[0, 4] = True  # Exactly at the cut.
+    run = partial(lstm, params, reverse=reverse, implementation=implementation)
+    want, parts = run(x, state, resets=resets), {}
+    for start in (4, 0) if reverse else (0, 4):
+        parts[start], state = run(x[:, start : start + 4], state, resets=resets[:, start:][:, :4])
+    assert_close((jnp.hstack([parts[0], parts[4]]), state), want)
