@@ -4,13 +4,16 @@ import time
 
 
 class Side:
-    """A function without arguments that returns its results only when they are ready."""
+    """A function without arguments that returns its results only when they are ready.
 
-    def __init__(self, function):
-        self.function = function
+    `convert` brings them into the layout in which sides are compared; it is not timed.
+    """
+
+    def __init__(self, function, convert=lambda result: result):
+        self.function, self.convert = function, convert
 
     def result(self):
-        return self.function()
+        return self.convert(self.function())
 
     def seconds(self, calls):
         """The time of one call, averaged over `calls` that follow a call to warm the caches."""

@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument, what came and what was expected."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -74,6 +75,16 @@ def check_shape(name: str, array: Array, expected: Sequence[int], meaning: str) 
     """`meaning` spells the expected shape in letters, such as "(N, T)"."""
     if array.shape != tuple(expected):
         raise ValueError(f"{name} must have shape {meaning} = {tuple(expected)}, got {array.shape}")
+
+
+def checked_size(name: str, value: Any, minimum: int = 1) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, got {value!r}") from None
+    if size < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {size}")
+    return size
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

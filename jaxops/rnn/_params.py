@@ -1,7 +1,6 @@
 """The LSTM's weights and state: their layout, their checks and their initial values."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, overload
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxops._core.checks import accumulation_dtype, check_shape, float_array
+from jaxops._core.checks import accumulation_dtype, check_shape, checked_size, float_array
 
 
 class LSTMParams(NamedTuple):
@@ -114,16 +113,6 @@ def _describe(value: Any) -> str:
     return f"a {type(value).__name__}{length}"
 
 
-def _size(name: str, value: Any, minimum: int = 1) -> int:
-    try:
-        size = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an int, got {value!r}") from None
-    if size < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {size}")
-    return size
-
-
 def init(
     key: jax.Array,
     input_size: int,
@@ -141,8 +130,13 @@ def init(
         projection_size: P, the width that h is projected to, or None for no projection.
         dtype: The dtype of the weights.
     """
-    inputs, hidden = _size("input_size", input_size, 0), _size("hidden_size", hidden_size)
-    outputs = hidden if projection_size is None else _size("projection_size", projection_size)
+    inputs, hidden = (
+        checked_size("input_size", input_size, 0),
+        checked_size("hidden_size", hidden_size),
+    )
+    outputs = (
+        hidden if projection_size is None else checked_size("projection_size", projection_size)
+    )
 
     def glorot(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
         limit = math.sqrt(6 / sum(shape))
@@ -218,7 +212,7 @@ def zero_state(
             tuple(zero_state(params, batch_size, dtype=dtype) for params in layer)
             for layer in checked_layers(params_or_layers)
         ]
-    params, rows = checked_params(params_or_layers), _size("batch_size", batch_size, 0)
+    params, rows = checked_params(params_or_layers), checked_size("batch_size", batch_size, 0)
     _, hidden, outputs = sizes_of(params)
     dtype = jax.dtypes.canonicalize_dtype(params.w.dtype) if dtype is None else dtype
     return LSTMState(
