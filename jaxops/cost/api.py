@@ -1,0 +1,81 @@
+"""`summary` and `register`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+
+from jaxops._core.costs import COST_RULES, CostRule
+from jaxops.cost import loops, tracing
+from jaxops.cost.analysis import analyse
+from jaxops.cost.report import Summary
+from jaxops.cost.rows import make_rows
+
+
+def summary(
+    fn: Any,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    param_argnums: int | tuple[int, ...] | None = 0,
+    while_trips: int | Mapping[str, int] | None = None,
+) -> Summary:
+    """Counts the parameters and FLOPs of `fn(*args, **kwargs)`, layer by layer.
+
+    It only traces: nothing is compiled or run, and a model is left as it was.
+
+    Args:
+        fn: A function, such as linen's `apply`, a `jax.grad` or a training step; an NNX or
+            Equinox module, or a method of one; or a jaxpr, which needs no `args`.
+        *args: Pytrees of arrays or `jax.ShapeDtypeStruct`s. Python bools and strings stay static.
+        kwargs: The keyword arguments of `fn`.
+        param_argnums: The positional arguments that hold the parameters. If `fn` is a module,
+            its own trainable arrays are the parameters and this is ignored.
+        while_trips: How often each `while_loop` runs: one number, or a dict by row name. A loop
+            without a number is counted once and listed in `unknown`.
+
+    Returns:
+        A `Summary`, which prints as a table.
+
+    Raises:
+        TypeError: If `fn` cannot be called, or an option has the wrong type.
+        ValueError: If `param_argnums` or `while_trips` refers to something that does not exist.
+    """
+    loops.check_trips(while_trips)
+    if isinstance(fn, jax.stages.Traced):
+        fn = fn.jaxpr
+    if isinstance(fn, Jaxpr | ClosedJaxpr):
+        program = tracing.from_jaxpr(fn, args, param_argnums)
+    else:
+        _, program = tracing.trace_call(fn, args, kwargs, param_argnums)
+    analysis = analyse(program, while_trips)
+    rows, unknown = make_rows(analysis)
+    leaves = {*program.leaves, *program.known.values()}
+    constants = (leaf for v in analysis.graph.constants.values() if v.live for leaf in v.leaves)
+    return Summary(
+        rows,
+        unknown,
+        total_state=sum(leaf.size for leaf in leaves if leaf.role == "state"),
+        closed_over=sum(leaf.size for leaf in constants if leaf.role == "constant"),
+    )
+
+
+def register(primitive_or_ffi_target: Primitive | str, rule: CostRule) -> None:
+    """Tells `summary` and `profile` what a primitive or an FFI call costs.
+
+    Args:
+        primitive_or_ffi_target: A primitive, its name, or the target name of a `jax.ffi.ffi_call`.
+            The rule replaces any earlier one, a built-in one too.
+        rule: Takes the jaxpr equation and returns a `Cost` for one execution. The shapes are in
+            `equation.invars[i].aval.shape` and `equation.outvars[i].aval.shape`.
+
+    Raises:
+        TypeError: If the first argument is neither a primitive nor a string, or `rule` is not
+            callable.
+    """
+    target = primitive_or_ffi_target
+    if not isinstance(target, Primitive | str):
+        raise TypeError(f"primitive_or_ffi_target must be a Primitive or a str, got {target!r}")
+    if not callable(rule):
+        raise TypeError(f"rule must be a function from an equation to a Cost, got {rule!r}")
+    COST_RULES[target if isinstance(target, str) else target.name] = rule

@@ -1,0 +1,176 @@
+"""Groups equations into calls: one `jnp.mean`, one `jax.nn.gelu`, one `LayerNorm`."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxops.cost import primitives
+from jaxops.cost.formulas import ACTIVATIONS, NORMS
+from jaxops.cost.graph import Node, Value, distinct, extent
+from jaxops.cost.sites import Mark
+
+_FUNCTIONS = {"_var": "var", "_std": "std", "_bernoulli": "bernoulli", "clip": "clip"}
+_PRIMITIVES = {"logistic": "sigmoid", "add_any": "add"}
+_INDEXING = {"gather", "scatter", "scatter-add", "random_bits"}
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Layer:
+    """The calls that make one row, and one more for each derivative of them.
+
+    Attributes:
+        type: The row type.
+        counting: "equations" adds up its equations; "formula" goes by its type; "window" counts
+            only the reduction of a pool.
+        biases: Calls that add a bias, which counts as one more multiply-add.
+    """
+
+    type: str
+    calls: list["Call"]
+    counting: str = "equations"
+    biases: tuple["Call", ...] = ()
+    path: tuple[str, ...] = ()
+    name: str = ""
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Call:
+    """Consecutive equations from one call, including those that only save values for a gradient.
+
+    Attributes:
+        op: The layer that it is named as, else its main operation; None if all of it is free.
+        named: Whether a function's name gave `op`.
+        main: The equation that does its main work.
+        sources: The roots of the arrays that it reads, with the number of elements of each.
+        literals: The scalars that it reads.
+        users: The calls that read its results.
+    """
+
+    nodes: list[Node]
+    main: Node
+    op: str | None
+    named: bool = False
+    index: int = 0
+    sources: dict[Value, int] = dataclasses.field(default_factory=dict)
+    literals: list[Any] = dataclasses.field(default_factory=list)
+    users: list["Call"] = dataclasses.field(default_factory=list)
+    layer: Layer | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of elements of its main result."""
+        return extent(self.main.eqn.outvars[0]) if self.main.eqn.outvars else 0
+
+
+def producer(value: Value) -> Call | None:
+    node = value.root.node
+    return node.call if node else None
+
+
+def group(nodes: Sequence[Node], first_index: int = 0) -> list[Call]:
+    calls = list(_calls(nodes, 0))
+    for index, call in enumerate(calls, first_index):
+        call.index = index
+        for node in call.nodes:
+            node.call = call
+    for call in calls:
+        if call.op:
+            _link(call)
+    return calls
+
+
+def _calls(nodes: Sequence[Node], depth: int) -> Iterator[Call]:
+    """`depth` is how many of the outermost names on the stack proved not to be layers."""
+    for run in _runs(nodes, depth):
+        work = [node for node in run if not node.free]
+        marks = (node.site.marks[depth] for node in run if len(node.site.marks) > depth)
+        mark = next(marks, None)
+        if fused := run[0].body.fused:
+            main = next((n for n in work if n.primitive not in primitives.LIGHT), run[0])
+            yield Call(run, main, fused.kind if work else None, named=True)
+        elif mark is None:
+            yield from _unnamed(run)
+        elif _is_more_than(mark, work, depth):
+            yield from _calls(run, depth + 1)
+        elif work or mark.kind == "embedding":
+            main = work[-1] if work else run[-1]
+            main.free = False  # The look-up of a single token is only a slice.
+            yield Call(run, main, mark.kind, named=True)
+        else:
+            yield Call(run, run[0], None)
+
+
+def _runs(nodes: Sequence[Node], depth: int) -> Iterator[list[Node]]:
+    run: list[Node] = []
+    current: Any = None
+    first: tuple[Any, Any] | None = None
+    for node in nodes:
+        marks, fused = node.site.marks, node.body.fused
+        caller = fused or (marks[depth].caller if len(marks) > depth else node.site.frames)
+        key = caller, node.stage.phase
+        # A Python loop calls from the same place again: an equal traceback, but a new object.
+        again = first and not fused and not node.free and _starts_again(node.entry, first)
+        if run and (key != current or again or not (caller or marks)):
+            yield run
+            run, first = [], None
+        run.append(node)
+        current = key
+        if first is None and not node.free:
+            first = node.entry
+    if run:
+        yield run
+
+
+def _starts_again(entry: tuple[Any, Any], first: tuple[Any, Any]) -> bool:
+    return entry[1] == first[1] and (entry[1] is not first[1] or entry[0] is not first[0])
+
+
+def _is_more_than(mark: Mark, work: list[Node], depth: int) -> bool:
+    """Whether a function that is named like a layer does work which that layer does not."""
+    for node in work:
+        if node.primitive not in primitives.LIGHT and node.primitive not in _INDEXING:
+            return True
+        if node.body.fused:
+            return True
+        inner = node.site.marks[depth + 1 :]
+        if mark.kind in NORMS and any(kind in ACTIVATIONS for kind, _ in inner):
+            return True
+    return False
+
+
+def _unnamed(run: list[Node]) -> Iterator[Call]:
+    """Splits a call such as `jnp.linalg.solve` so that each part has at most one heavy equation."""
+    part: list[Node] = []
+    main, heavy = None, False
+    for node in run:
+        if not node.free:
+            is_heavy = node.primitive not in primitives.LIGHT
+            if main and ((heavy and is_heavy) or node.body.region is not main.body.region):
+                yield Call(part, main, _operation(main))
+                part, main, heavy = [], None, False
+            if main is None or is_heavy:
+                main, heavy = node, is_heavy
+        part.append(node)
+    yield Call(part, main or part[0], main and _operation(main))
+
+
+def _operation(node: Node) -> str:
+    in_jax = node.site.frames is node.body.site.frames
+    if in_jax and node.body.function in _FUNCTIONS:
+        return _FUNCTIONS[node.body.function]
+    return _PRIMITIVES.get(node.primitive, node.primitive)
+
+
+def _link(call: Call) -> None:
+    for node in call.nodes:
+        if node.free and node is not call.main:
+            continue
+        for value, var in zip(node.inputs, node.eqn.invars, strict=False):
+            root = value.root
+            source = root.node.call if root.node else None
+            if root.literal is not None:
+                call.literals.append(root.literal)
+            elif root not in call.sources and (source is not call or root.leaves):
+                call.sources[root] = distinct(value, var)
+                if source and source is not call and call not in source.users[-1:]:
+                    source.users.append(call)

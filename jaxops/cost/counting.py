@@ -1,0 +1,178 @@
+"""Counts the FLOPs and bytes of a step, and finds its shapes."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxops._core.costs import Cost
+from jaxops.cost import primitives
+from jaxops.cost.analysis import Analysis, Step
+from jaxops.cost.calls import Layer
+from jaxops.cost.formulas import FORMULAS
+from jaxops.cost.graph import Node, Value, distinct, extent, shape_of
+from jaxops.cost.recognition import weight_operand
+
+Shape = tuple[int, ...]
+_UPDATES = {"dynamic_update_slice": 1, "scatter": 2, **dict.fromkeys(primitives.SCATTERS, 2)}
+
+
+class Counter:
+    """Counts steps of one program. `unknown` collects the equations that have no rule."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.unknown: list[tuple[Step, Node]] = []
+        self._step_of = {node: step for step in analysis.steps for node in step.work}
+        self._stored: set[Value] = set()  # Read by another step.
+        self._passed_on: set[Value] = set()  # Read by another layer in the forward pass.
+        self._shapes: dict[Layer, tuple[Shape, Shape]] = {}
+        for node in analysis.graph.nodes:
+            step, is_forward = self._step_of.get(node), node.stage.phase == "forward"
+            for value in node.inputs:
+                if step and value.root.node and self._step_of.get(value.root.node) is not step:
+                    self._stored.add(value.root)
+                if is_forward and value.node and value.node.call is not node.call:
+                    is_own = value.node.call.layer is node.call.layer
+                    if not is_own:
+                        self._passed_on.add(value)
+
+    def cost(self, step: Step) -> Cost:
+        if step.layer.counting == "formula":
+            return Cost(self._by_formula(step))
+        flops = matmul_flops = 0
+        for node in step.work:
+            cost = self._of_equation(step, node)
+            if cost is None:
+                self.unknown.append((step, node))
+            else:
+                repeats = node.body.region.repeats()
+                flops += cost.flops * repeats
+                matmul_flops += cost.matmul_flops * repeats
+        return Cost(flops, matmul_flops)
+
+    def _of_equation(self, step: Step, node: Node) -> Cost | None:
+        eqn, name = node.eqn, node.primitive
+        if name == "while":
+            return Cost(0)
+        if name == "conv_general_dilated" and step.phase == "backward":
+            if not primitives.declared_rule(eqn):
+                flops = primitives.conv_flops(eqn, _backward_taps(node))
+                return Cost(flops, flops)
+        elif step.layer.counting == "window" and step.phase != "backward":
+            if not (name.startswith(("reduce_", "select_and")) and _reads_input(node)):
+                return Cost(0)
+        elif node.call in step.layer.biases and step.phase != "backward":
+            return Cost(2 * primitives.size(eqn.outvars[0]))
+        return primitives.cost_of(eqn)
+
+    def _by_formula(self, step: Step) -> int:
+        formula = FORMULAS[step.layer.type]
+        _, node, var = max(
+            ((extent(v), n, v) for n in step.work for v in (*n.eqn.invars, *n.eqn.outvars)),
+            key=lambda entry: entry[0],
+        )
+        repeats = node.body.region.repeats()
+        if step.phase == "backward":
+            return formula.backward * primitives.size(var) * repeats
+        results = [v for v in self._results(step.layer) if _is_float(v)]
+        if node.stage.differentiated and len(results) > 1:
+            # In forward mode the tangents leave the layer too; each costs as much as a gradient.
+            primal, *others = results
+            tangents = [v for v in others if extent(v) >= extent(primal) > 0]
+            if tangents:
+                ratio = sum(map(extent, tangents)) // extent(primal)
+                elements = primitives.size(var) * extent(primal) // extent(tangents[-1])
+                return (formula.forward + ratio * formula.backward) * elements * repeats
+        return formula.forward * primitives.size(var) * repeats
+
+    def bytes(self, step: Step) -> int:
+        """What the step reads from and writes for others, as if it ran as one fused kernel."""
+        moved: dict[Value, int] = {}
+        for node in step.work:
+            eqn, repeats = node.eqn, node.body.region.repeats()
+            read, written = list(eqn.invars), list(eqn.outvars)
+            if node.primitive in ("gather", "dynamic_slice"):
+                read[0] = written[0]
+            elif node.primitive in _UPDATES:
+                read[0] = written[0] = read[_UPDATES[node.primitive]]
+            elif node.primitive == "while":
+                continue
+            for value, var in zip(node.inputs, read, strict=True):
+                root = value.root
+                is_outside = root.node is None or self._step_of.get(root.node) is not step
+                if is_outside and root.literal is None:
+                    moved.setdefault(root, _bytes(value, var) * repeats)
+            for value, var in zip(node.outputs, written, strict=True):
+                if value.returned or value in self._stored:
+                    moved[value] = _bytes(value, var) * repeats
+        return sum(moved.values())
+
+    def shapes(self, step: Step) -> tuple[Shape, Shape]:
+        """The main input and output. A gradient flows the other way through the same layer."""
+        layer = step.layer
+        if not layer.calls:
+            return (), ()
+        if layer not in self._shapes:
+            results = self._results(layer) or layer.calls[-1].main.eqn.outvars
+            output = shape_of(max(results, key=extent)) if results else ()
+            self._shapes[layer] = _input_shape(layer), output
+        first, second = self._shapes[layer]
+        is_derived = step.phase == "backward" and layer.calls[0].main.stage.phase != "backward"
+        return (second, first) if is_derived else (first, second)
+
+    def _results(self, layer: Layer) -> list[Any]:
+        return [
+            var
+            for call in layer.calls
+            for node in call.nodes
+            for value, var in zip(node.outputs, node.eqn.outvars, strict=False)
+            if value in self._passed_on or (value.returned and not node.free)
+            if not (value.node and value.node.free and value.root.node is None)
+        ]
+
+
+def _input_shape(layer: Layer) -> Shape:
+    main = layer.calls[0].main
+    if main.primitive in primitives.PRODUCTS and not main.body.fused:
+        is_swapped = main.primitive == "dot_general" and weight_operand(main) == 0
+        return shape_of(main.eqn.invars[is_swapped])
+    members = set(layer.calls)
+    best, shape = (-1, -1), ()  # type: tuple[tuple[int, int], Shape]
+    for call in layer.calls:
+        for node in call.nodes:
+            for value, var in zip(node.inputs, node.eqn.invars, strict=False):
+                is_outside = value.node is None or value.node.call not in members
+                if is_outside and value.root.literal is None:
+                    rank = int(not value.leaves), distinct(value, var)
+                    if rank > best:
+                        best, shape = rank, shape_of(var)
+    return shape
+
+
+def _reads_input(node: Node) -> bool:
+    """False for the second reduction of a pool, which only counts positions or ties."""
+    source = node.inputs[0].root
+    return source.literal is None and not (source.node and source.node.call is node.call)
+
+
+def _backward_taps(node: Node) -> int:
+    """Every derivative of a convolution pairs the same taps and positions as it does itself."""
+    shapes = sorted(map(str, primitives.spatial_shapes(node.eqn)))
+    origin = node.call.main
+    if origin.primitive == node.primitive and origin.stage.phase != "backward":
+        if sorted(map(str, primitives.spatial_shapes(origin.eqn))) == shapes:
+            return primitives.conv_taps(origin.eqn)
+    view = node.inputs[1].node
+    while view and view.free and view.primitive != "rev" and view.inputs:
+        view = view.inputs[0].node
+    is_flipped = view is not None and view.primitive == "rev"
+    return primitives.conv_taps(node.eqn, "input gradient" if is_flipped else "weight gradient")
+
+
+def _is_float(var: Any) -> bool:
+    return jnp.issubdtype(var.aval.dtype, jnp.inexact)
+
+
+def _bytes(value: Value, var: Any) -> int:
+    is_broadcast = value.unbroadcast is not None and value.unbroadcast < extent(var)
+    count = value.unbroadcast if is_broadcast else primitives.size(var)
+    return count * getattr(getattr(var.aval, "dtype", None), "itemsize", 0)

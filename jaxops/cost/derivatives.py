@@ -1,0 +1,128 @@
+"""Finds the forward call that each backward or recomputed equation comes from, and the optimiser."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from jaxops.cost import primitives
+from jaxops.cost.calls import Call, Layer, producer
+from jaxops.cost.graph import Node, Value
+
+
+def trace_back(nodes: Sequence[Node], calls: Sequence[Call]) -> list[Node]:
+    """Sets `call` on the nodes that derive from one of `calls`, and returns the others.
+
+    Derived equations keep the forward traceback. Calls in a Python loop share theirs, and are told
+    apart by the saved values that an equation reads, and by the backward pass running in reverse.
+    """
+    index = _Index(calls)
+    orphans = []
+    cursor, reached = len(calls), 0
+    for node in nodes:
+        if node.stage.phase == "forward":
+            cursor = reached = node.call.index
+        elif origin := index.origin(node, cursor, reached):
+            node.call = origin
+            if not node.free:
+                cursor = origin.index
+        else:
+            orphans.append(node)
+    return orphans
+
+
+class _Index:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls
+        self._places: dict[Any, list[int]] = defaultdict(list)
+        self._readers: dict[tuple[int, Value], list[int]] = defaultdict(list)
+        for call in calls:
+            for place in {place for node in call.nodes for place in _places(node)}:
+                indices = self._places[place]
+                indices.append(call.index)
+                for value in call.sources:
+                    self._readers[id(indices), value].append(call.index)
+
+    def origin(self, node: Node, cursor: int, reached: int) -> Call | None:
+        """`cursor` is the origin of the equation before, and `reached` the last forward call."""
+        indices = next(filter(None, map(self._places.get, _places(node))), None)
+        if not indices:
+            return None
+        if len(indices) == 1:
+            return self._calls[indices[0]]
+        readers, made = indices, -1
+        for value in node.inputs:
+            root = value.root
+            found = self._readers.get((id(indices), root))
+            if found and (readers is indices or len(found) < len(readers)):
+                readers = found
+            if root.node and root.node.call and root.node.stage.phase != "backward":
+                made = max(made, root.node.call.index)
+        # A product saves its operands; most other operations save their result.
+        light = node.primitive in primitives.LIGHT or node.free
+        after = bisect.bisect_left(indices, made if light else made + 1)
+        if made >= 0 and after < len(indices):
+            own = indices[after] == made
+            if own or (readers is indices and not node.free):
+                return self._calls[indices[after]]
+        before = bisect.bisect_right(readers, cursor) or bisect.bisect_right(readers, reached)
+        return self._calls[readers[before - 1]]
+
+
+def _places(node: Node) -> list[Any]:
+    """Where an equation was called from, and where the named layers around it were."""
+    if fused := node.body.fused:
+        return [(fused.kind, fused.caller), fused.kind]
+    frames, marks = node.site.frames, node.site.marks
+    return [frames, *(mark.caller for mark in reversed(marks))] if frames else []
+
+
+def find_optimizer(nodes: Sequence[Node], calls: Sequence[Call]) -> None:
+    """Makes one layer of the calls that update the parameters after a backward pass."""
+    gradients_before: dict[Call, int] = {}
+    count = 0
+    for node in nodes:
+        if node.stage.phase == "backward":
+            count += 1
+        elif node.stage.phase == "forward":
+            gradients_before.setdefault(node.call, count)
+
+    def may_belong(call: Call) -> bool:
+        return bool(call.op and not call.main.body.fused and not call.main.stage.differentiated)
+
+    from_gradient: set[Call] = set()
+    members = []
+    for call in filter(may_belong, calls):
+        if any(_is_gradient(value, from_gradient) for value in call.sources):
+            from_gradient.add(call)
+        if call.main.site.in_optimizer or (call in from_gradient and _updates_parameter(call)):
+            members.append(call)
+
+    layers: dict[int, Layer] = {}
+    while members:
+        call = members.pop()
+        if call.layer is None:
+            step = gradients_before[call]
+            call.layer = layers.setdefault(step, Layer("optimizer", []))
+            call.layer.calls.append(call)
+            for source in filter(None, map(producer, call.sources)) if step else ():
+                is_light = source.main.primitive in primitives.LIGHT
+                if is_light and gradients_before.get(source) == step and may_belong(source):
+                    members.append(source)
+    for layer in layers.values():
+        layer.calls.sort(key=lambda call: call.index)
+
+
+def _is_gradient(value: Value, from_gradient: set[Call], depth: int = 2) -> bool:
+    node = value.root.node
+    if node:
+        return node.stage.phase == "backward" or node.call in from_gradient
+    return depth > 0 and any(_is_gradient(v, from_gradient, depth - 1) for v in value.root.merged)
+
+
+def _updates_parameter(call: Call) -> bool:
+    if call.op not in ("add", "sub", "scatter-add"):
+        return False
+    roots = [value for value, n in call.sources.items() if n == call.size]
+    decayed = [v for root in roots if (c := producer(root)) and c.op == "mul" for v in c.sources]
+    return any(leaf.role == "parameter" for value in roots + decayed for leaf in value.leaves)

@@ -1,0 +1,91 @@
+"""Tells parameters from state and inputs, and names each after its place in its pytree."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.cost import frameworks
+from jaxops.cost.graph import Leaf
+
+Keys = tuple[Any, ...]
+
+_KEY = re.compile(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)")
+_WRAPPERS = ("__self__", "_fun")  # Equinox's bound methods and transformations.
+
+
+def describe(tree: Any, role: str, name: str | None = None) -> list[Leaf]:
+    """One `Leaf` per leaf of `tree`, whose arrays have `role` unless a framework says otherwise."""
+    keys = () if name is None else (name,)
+    return [_leaf(array, *found) for array, *found in _visit(tree, role, keys)]
+
+
+def _visit(node: Any, role: str, keys: Keys) -> Iterator[tuple[Any, str, Keys]]:
+    entries = iter([True])  # An `is_leaf` that is False only for the node itself.
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda _: not next(entries, False))
+    if children and not children[0][0]:
+        yield node, role, keys
+        return
+    if frameworks.is_optimizer_state(node):
+        role = "input"
+    elif frameworks.is_layer_state(node):
+        role = "state"
+    names = [_key(path[0]) for path, _ in children]
+    for name, (_, child) in zip(names, children, strict=True):
+        if frameworks.is_box(node) or name in _WRAPPERS:
+            yield from _visit(child, role, keys)
+        elif name == "params":
+            yield from _visit(child, role, keys)
+        elif role == "parameter" and (name == "batch_stats" or _is_collection(node, names)):
+            yield from _visit(child, "state", keys)
+        else:
+            yield from _visit(child, role, (*keys, name))
+
+
+def _is_collection(node: Any, names: list[Any]) -> bool:
+    """Whether the node is like linen's variables or a TrainState: only its "params" are trained."""
+    return "params" in names and not frameworks.is_equinox_module(node)
+
+
+def _key(entry: Any) -> Any:
+    return next((getattr(entry, a) for a in ("name", "key", "idx") if hasattr(entry, a)), entry)
+
+
+def _leaf(array: Any, role: str, keys: Keys) -> Leaf:
+    shape = getattr(array, "shape", ())
+    dtype = getattr(array, "dtype", float if isinstance(array, float) else int)
+    is_quantised = jnp.issubdtype(dtype, jnp.integer) and len(shape) > 1 and dtype.itemsize == 1
+    if not (is_quantised or jnp.issubdtype(dtype, jnp.inexact)):
+        role = "input"
+    path: list[str] = []
+    for key in keys:
+        if isinstance(key, int):
+            path[-1:] = [f"{path[-1] if path else 'params'}[{key}]"]
+        else:
+            path.append(str(key))
+    return Leaf(role, math.prod(shape), tuple(path) or ("params",))
+
+
+def describe_jaxpr(jaxpr: Any, param_argnums: Sequence[int]) -> list[Leaf]:
+    """A jaxpr's inputs are flat, but their names, such as `p['w']`, still show the arguments."""
+    names = jaxpr.debug_info.arg_names
+    if names is None or len(names) != len(jaxpr.invars) or not all(names):
+        names = [f"args[{index}]" for index in range(len(jaxpr.invars))]
+    parsed = []
+    for name in names:
+        argument = re.match(r"args\[\d+\]|\w*", name)[0]  # type: ignore[index]
+        keys = [int(i) if i else a or b for a, i, b in _KEY.findall(name[len(argument) :])]
+        parsed.append((argument, keys[:-1] if keys[-1:] == ["value"] else keys))
+    arguments = list(dict.fromkeys(argument for argument, _ in parsed))
+    chosen = {arguments[index] for index in param_argnums if index < len(arguments)}
+    leaves = []
+    for var, (argument, keys) in zip(jaxpr.invars, parsed, strict=True):
+        role = "parameter" if argument in chosen and "opt_state" not in keys else "input"
+        role = "state" if "batch_stats" in keys else role
+        prefix = [argument] if len(chosen) > 1 or not keys else []
+        keys = [key for key in keys if key not in ("params", "batch_stats")]
+        leaves.append(_leaf(var.aval, role, (*prefix, *keys)))
+    return leaves

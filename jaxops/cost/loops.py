@@ -1,0 +1,91 @@
+"""Settles how often the parts of a program run when only the run itself decides that."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from jaxops.cost import primitives
+from jaxops.cost.calls import Layer
+from jaxops.cost.graph import Graph, Node, Region
+
+
+def check_trips(while_trips: Any) -> None:
+    given = while_trips.values() if isinstance(while_trips, Mapping) else [while_trips]
+    for trips in () if while_trips is None else given:
+        if isinstance(trips, bool) or not hasattr(trips, "__index__"):
+            raise TypeError(
+                f"while_trips must be an int or a dict from row name to int, got {while_trips!r}"
+            )
+        if trips < 0:
+            raise ValueError(f"while_trips must not be negative, got {while_trips!r}")
+
+
+def name_loops(graph: Graph) -> dict[Node, Layer]:
+    """Gives the row of each live `while` a name of its own, for `while_trips` to refer to."""
+    seen: Counter[tuple[str, ...]] = Counter()
+    loops = {}
+    for node in graph.nodes:
+        if node.primitive == "while" and node.live:
+            scopes = node.stage.scopes
+            path = (*scopes, f"while_{seen[scopes]}" if seen[scopes] else "while")
+            seen[scopes] += 1
+            loops[node] = Layer("while", [], path=path, name="/".join(path))
+    return loops
+
+
+def apply_trips(graph: Graph, loops: dict[Node, Layer], while_trips: Any) -> None:
+    if while_trips is None:
+        return
+    regions = [region for region in graph.regions if region.marker in loops]
+    if isinstance(while_trips, Mapping):
+        trips = _trips_by_name(graph, loops, while_trips)
+    else:
+        trips = dict.fromkeys(loops, while_trips)
+    for region in regions:
+        if region.marker in trips:  # The condition is tested once more than the body runs.
+            region.factor = int(trips[region.marker]) + (region.kind == "condition")
+
+
+def _trips_by_name(
+    graph: Graph, loops: dict[Node, Layer], while_trips: Mapping[str, int]
+) -> dict[Node, int]:
+    """A name is that of a loop's own row, or else that of a row directly inside loops."""
+    named = {layer.name: {marker} for marker, layer in loops.items()}
+    inside: dict[str, set[Node]] = {}
+    for node in graph.nodes:
+        markers = [r.marker for r in node.body.region.lineage() if r.marker in loops]
+        if markers and markers[-1]:
+            inside.setdefault(node.call.layer.name, set()).add(markers[-1])
+    trips = {}
+    for name in sorted(while_trips, key=named.__contains__):
+        if name not in named and name not in inside:
+            listed = ", ".join(map(repr, named)) or "none"
+            raise ValueError(f"while_trips names {name!r}, but the while loops are: {listed}")
+        trips.update(dict.fromkeys(named.get(name) or inside[name], while_trips[name]))
+    return trips
+
+
+def choose_branches(graph: Graph) -> None:
+    """Counts only the dearest branch of each `cond`."""
+    for branches in graph.choices:
+        totals = [_flops(graph, branch) for branch in branches]
+        dearest = 0
+        for index, total in enumerate(totals):
+            dearest = index if _exceeds(total, totals[dearest]) else dearest
+        for index, branch in enumerate(branches):
+            branch.counted = index == dearest
+
+
+def _flops(graph: Graph, region: Region) -> int:
+    nodes = (graph.nodes[index] for index in region.span)
+    costs = ((n, primitives.cost_of(n.eqn)) for n in nodes if n.live and not n.free)
+    return sum(cost.flops * node.body.region.repeats() for node, cost in costs if cost)
+
+
+def _exceeds(a: Any, b: Any) -> bool:
+    if isinstance(a, int) and isinstance(b, int):
+        return a > b
+    try:
+        return bool(a >= b)
+    except Exception:  # Symbolic sizes can have no order.
+        return False

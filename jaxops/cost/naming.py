@@ -1,0 +1,85 @@
+"""Names each layer after its module scope, its parameters, or the layers beside it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from jaxops.cost.calls import Layer
+from jaxops.cost.graph import Leaf
+
+Path = tuple[str, ...]
+
+
+def leaves_of(layer: Layer, role: str = "parameter") -> list[Leaf]:
+    used = (leaf for call in layer.calls for value in call.sources for leaf in value.leaves)
+    return [leaf for leaf in dict.fromkeys(used) if leaf.role == role]
+
+
+def name_layers(layers: Sequence[Layer], leaves: Iterable[Leaf], root: str) -> None:
+    """`layers` are in program order; `root` names those that belong to no submodule."""
+    parameters = {leaf for leaf in leaves if leaf.role == "parameter"}
+    below = Counter(leaf.path[:n] for leaf in parameters for n in range(1, len(leaf.path)))
+    paths = {
+        layer: _parameter_path(used, below)
+        for layer in layers
+        if layer.type != "optimizer" and (used := leaves_of(layer))
+    }
+    previous, following = _neighbours(layers, paths), _neighbours(layers[::-1], paths)
+    for layer in layers:
+        scopes = layer.calls[0].main.stage.scopes
+        if layer in paths:
+            path = paths[layer]
+        elif scopes:
+            path = ()
+        elif layer.type == "optimizer":
+            path = ("optimizer",)
+        else:
+            beside = [n for n in (previous[layer], following[layer]) if n]
+            path = _enclosing_path(layer, beside, paths)
+        _set_name(layer, scopes, path, root)
+
+
+def _parameter_path(used: list[Leaf], below: Counter[Path]) -> Path:
+    """The subtree that holds just these parameters, else the path of the largest."""
+    main = max(used, key=lambda leaf: leaf.size if isinstance(leaf.size, int) else 0)
+    for length in range(1, len(main.path)):
+        subtree = main.path[:length]
+        if below[subtree] == len(used) and all(leaf.path[:length] == subtree for leaf in used):
+            shared = (leaf.path[: len(main.path) - 1] == main.path[:-1] for leaf in used)
+            return main.path[:-1] if all(shared) else subtree
+    if len(used) > 1 and "[" in main.path[-1]:  # A (weight, bias) tuple.
+        stems = {(*leaf.path[:-1], leaf.path[-1].rpartition("[")[0]) for leaf in used}
+        if len(stems) == 1 and "[" in (stem := stems.pop())[-1]:
+            return stem
+    return main.path
+
+
+def _neighbours(layers: Sequence[Layer], paths: dict[Layer, Path]) -> dict[Layer, Layer | None]:
+    nearest, found = None, {}
+    for layer in layers:
+        found[layer] = nearest
+        nearest = layer if layer in paths else nearest
+    return found
+
+
+def _enclosing_path(layer: Layer, beside: list[Layer], paths: dict[Layer, Path]) -> Path:
+    """The module of a layer without parameters, judged by the call stack of its closest neighbour.
+
+    Each frame that the neighbour is below their last common frame is one level of its path.
+    """
+    own = layer.calls[0].main.site.modules
+    best, path = -1, ()  # type: tuple[int, Path]
+    for neighbour in beside:
+        theirs = neighbour.calls[0].main.site.modules
+        pairs = enumerate(zip(own, theirs, strict=False))
+        shared = next((i for i, (a, b) in pairs if a != b), min(len(own), len(theirs)))
+        if shared > best:
+            best, path = shared, paths[neighbour][: -max(len(theirs) - shared - 1, 1)]
+    return path
+
+
+def _set_name(layer: Layer, scopes: Path, path: Path, root: str) -> None:
+    modules = {scope.partition(".")[0] for scope in scopes}  # linen adds a method's name.
+    if modules.intersection(path):
+        path = path[max(i for i, part in enumerate(path) if part in modules) + 1 :]
+    layer.path = (*scopes, *path) or ((root,) if root else ())
+    layer.name = "/".join(filter(None, (*scopes, ".".join(path)))) or root

@@ -1,0 +1,140 @@
+"""Decides which layer each call belongs to: by its name first, then by the calls around it."""
+
+import math
+
+from jaxops.cost import activations, norms, primitives
+from jaxops.cost.calls import Call, Layer, producer
+from jaxops.cost.formulas import FORMULAS
+from jaxops.cost.graph import Node, Value, shape_of
+from jaxops.cost.matching import claim, free_producer, only_user
+
+_SPATIAL_AXES = {3: [(1, 2)], 4: [(1, 2), (2, 3)], 5: [(1, 2, 3), (2, 3, 4)]}
+
+
+def recognise(calls: list[Call]) -> None:
+    """Gives a layer to every call that does work."""
+    work = [call for call in calls if call.op and not call.layer]
+    for call in work:
+        if call.named and call.op != "sigmoid":
+            by_formula = call.op in FORMULAS and not call.main.body.fused
+            call.layer = Layer(str(call.op), [call], "formula" if by_formula else "equations")
+    for matchers in (_COMPOSITE, _SIMPLE):
+        for call in work:
+            if call.layer is None and call.op in matchers:
+                matchers[call.op](call)
+    for call in work:
+        if call.layer is None:
+            by_formula = call.op in FORMULAS
+            call.layer = Layer(_plain_type(call), [call], "formula" if by_formula else "equations")
+
+
+def attach_free_calls(calls: list[Call]) -> None:
+    """A reshape or a cast belongs to the layer that reads it, or else to the one before it."""
+    for call in reversed(calls):
+        for node in call.nodes if call.layer else ():
+            for value in node.inputs:
+                if value.node and value.node.call and value.node.call.layer is None:
+                    value.node.call.layer = call.layer
+    previous = next((call.layer for call in calls if call.layer), None)
+    for call in calls:
+        previous = call.layer = call.layer or previous or Layer("copy", [call])
+
+
+def weight_operand(node: Node) -> int | None:
+    """Which operand of a product is the weight, if either is."""
+    left, right = (_weight_likeness(value) for value in node.inputs[:2])
+    if left == right or (min(left, right) > 0 and max(left, right) < 3):
+        return None
+    return int(right > left)
+
+
+def _weight_likeness(value: Value) -> int:
+    if value.leaves:
+        return 3 if value.leaves[0].role == "parameter" else 2
+    return int(value.fixed)
+
+
+def _plain_type(call: Call) -> str:
+    return "random" if call.main.primitive == "random_bits" else str(call.op)
+
+
+def _dot(call: Call) -> None:
+    side = weight_operand(call.main)
+    if side is None:
+        claim("matmul", [call], counting="equations")
+        return
+    shape = shape_of(call.main.eqn.invars[side])
+    contracted = call.main.eqn.params["dimension_numbers"][0][side]
+    _with_bias("dense", call, math.prod(n for d, n in enumerate(shape) if d not in contracted))
+
+
+def _convolution(call: Call) -> None:
+    eqn = call.main.eqn
+    _, (features, channels, *spatial), _ = eqn.params["dimension_numbers"]
+    kernel = shape_of(eqn.invars[1])
+    kind = f"conv{len(spatial)}d"
+    if eqn.params["feature_group_count"] > 1 and kernel[channels] == 1:
+        kind = f"depthwise_{kind}"
+    if primitives.is_transposed(eqn) and call.main.stage.phase != "backward":
+        kind = f"{kind}_transpose"
+    _with_bias(kind, call, kernel[features])
+
+
+def _with_bias(kind: str, call: Call, features: int) -> None:
+    add = only_user(call, "add")
+    others = [(v, n) for v, n in add.sources.items() if producer(v) is not call] if add else []
+    is_bias = len(others) == 1 and others[0][0].leaves and others[0][1] in (1, features)
+    biases = (add,) if add and is_bias else ()
+    claim(kind, [call, *biases], counting="equations").biases = biases
+
+
+def _pool(call: Call) -> None:
+    window = call.main.eqn.params["window_dimensions"]
+    spanned = sum(n != 1 for n in window)
+    members = [call]
+    if call.op == "reduce_window_sum" and (
+        mean := only_user(call, "div") or only_user(call, "mul")
+    ):
+        counts = [
+            c for v in mean.sources if (c := free_producer(v, mean, call.op)) and c is not call
+        ]
+        if len(mean.sources) == 1 + len(counts):  # Divided by a constant, or by the windows' sizes.
+            members += [*counts, mean]
+    claim(f"pool{max(spanned, min(len(window) - 2, 2), 1)}d", members, counting="window")
+
+
+def _global_pool(call: Call) -> None:
+    eqn = call.main.eqn
+    axes = tuple(sorted(eqn.params["axes"]))
+    is_mean = any(node.primitive == "div" for node in call.nodes)
+    is_spatial = axes in _SPATIAL_AXES.get(len(shape_of(eqn.invars[0])), ())
+    if is_spatial and (is_mean or call.op == "reduce_max"):
+        claim(f"pool{len(axes)}d", [call], counting="window")
+
+
+def _gather(call: Call) -> None:
+    table, indices = call.main.inputs
+    is_weight = table.leaves and (table.leaves[0].role == "parameter" or not indices.fixed)
+    if is_weight and call.main.eqn.params["dimension_numbers"].start_index_map == (0,):
+        claim("embedding", [call], counting="equations")
+
+
+_COMPOSITE = {
+    "dot_general": _dot,
+    "ragged_dot_general": lambda call: claim("matmul", [call], counting="equations"),
+    "conv_general_dilated": _convolution,
+    "gather": _gather,
+    **dict.fromkeys(primitives.WINDOWS, _pool),
+    **dict.fromkeys(("rsqrt", "sqrt", "pow", "std"), norms.normalisation),
+    "exp": activations.exponential,
+    "bernoulli": activations.dropout,
+    "random_bits": activations.dropout,
+    **dict.fromkeys(("mul", "select_n", "max", "add"), activations.pointwise),
+}
+# These are also parts of the layers above, so they come second.
+_SIMPLE = {
+    "reduce_sum": _global_pool,
+    "reduce_max": _global_pool,
+    "max": activations.rectifier,
+    "clip": activations.rectifier,
+}
