@@ -11,6 +11,13 @@ def open_jaxpr(jaxpr: Any) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
+def with_equations(jaxpr: Any, equations: list[JaxprEqn]) -> Any:
+    """A jaxpr of the same type, with the same constants."""
+    inner = open_jaxpr(jaxpr)
+    changed = inner.replace(eqns=equations)
+    return changed if inner is jaxpr else jaxpr.replace(jaxpr=changed)
+
+
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many carries."""
     if "num_consts" in eqn.params:

@@ -60,6 +60,8 @@ class Counter:
         elif step.layer.counting == "window" and step.phase != "backward":
             if not (name.startswith(("reduce_", "select_and")) and _reads_input(node)):
                 return Cost(0)
+        elif step.layer.type == "embedding" and name in primitives.LIGHT and name != "add_any":
+            return Cost(0)  # Checks of the indices.
         elif node.call in step.layer.biases and step.phase != "backward":
             return Cost(2 * primitives.size(eqn.outvars[0]))
         return primitives.cost_of(eqn)

@@ -66,7 +66,7 @@ class Summary:
         if depth is not None and key != "name":
             raise ValueError(f'depth applies to group_by("name") only, not to {key!r}')
         if depth is not None:
-            _check_positive("depth", depth)
+            check_positive("depth", depth)
         groups: dict[str, list[Row]] = {}
         for row in self.rows:
             shortened = _shortened(row, depth) if depth else row
@@ -80,7 +80,7 @@ class Summary:
             batch_size: What FLOPs and bytes are divided by, rounding to the nearest integer.
                 Shapes lose their first axis if it has this length.
         """
-        _check_positive("batch_size", batch_size)
+        check_positive("batch_size", batch_size)
         size = int(batch_size)
 
         def divided(row: Row) -> Row:
@@ -148,7 +148,7 @@ class Summary:
         return lines + [f"Unknown: {entry}" for entry in self.unknown]
 
 
-def _check_positive(name: str, value: Any) -> None:
+def check_positive(name: str, value: Any) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {value!r}")
     if value < 1:
@@ -166,9 +166,13 @@ def _merged(rows: Sequence[Row]) -> Row:
         values = {getattr(row, field) for row in rows}
         return values.pop() if len(values) == 1 else otherwise
 
+    shapes = {(row.input_shape, row.output_shape) for row in rows}
+    input_shape, output_shape = shapes.pop() if len(shapes) == 1 else ((), ())
     return Row(
+        input_shape=input_shape,
+        output_shape=output_shape,
+        notes=shared("notes", ()),
         **{field: shared(field, "") for field in ("type", "name", "phase")},
-        **{field: shared(field, ()) for field in ("input_shape", "output_shape", "notes")},
         **{field: sum(getattr(row, field) for row in rows) for field in _COUNTS},
         path=tuple(os.path.commonprefix([row.path for row in rows])),
     )

@@ -79,6 +79,13 @@ def make_rows(analysis: Analysis) -> tuple[list[Row], list[str]]:
     return rows, _unknown(analysis, steps, counter.unknown)
 
 
+def count_steps(analysis: Analysis) -> tuple[dict[Step, int], list[str]]:
+    """Only the FLOPs of each row, and what could not be counted."""
+    counter = Counter(analysis)
+    flops = {step: counter.cost(step).flops for step in analysis.steps if step.work}
+    return flops, _unknown(analysis, list(flops), counter.unknown)
+
+
 def _is_counted(step: Step) -> bool:
     regions = {node.body.region for node in step.work}
     return any(all(outer.counted for outer in region.lineage()) for region in regions)

@@ -24,14 +24,14 @@ class Program:
         leaves: One for each input of the jaxpr. A tied array's `Leaf` appears more than once.
         known: The arrays of a module that the function closes over, by their identity.
         name: The name of the function or the module's class.
-        results: Rebuilds the result, and the changes to NNX objects, from the jaxpr's outputs.
+        results: A `Static` that rebuilds the result, and changes to NNX objects, from the outputs.
     """
 
     jaxpr: Any
     leaves: list[Leaf]
     known: dict[int, Leaf] = dataclasses.field(default_factory=dict)
     name: str = ""
-    results: Static | None = None
+    results: Any = None
 
 
 def argument_numbers(name: str, value: Any, count: int | None) -> tuple[int, ...]:

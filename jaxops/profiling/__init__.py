@@ -1,0 +1,6 @@
+"""The measured time of any JAX program, layer by layer, beside its FLOPs."""
+
+from jaxops.profiling.profiler import Profiler, profile
+from jaxops.profiling.report import Profile, Row
+
+__all__ = ["Profile", "Profiler", "Row", "profile"]

@@ -1,0 +1,93 @@
+"""A user's step, compiled as `jax.jit` would compile it, with each kernel tied to a layer."""
+
+import hashlib
+import time
+from collections import Counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+
+from jaxops._core.compat import open_jaxpr
+from jaxops.cost.analysis import Step, analyse
+from jaxops.cost.rows import count_steps
+from jaxops.cost.tracing import Invocation, Program
+from jaxops.profiling.hlo import Module
+from jaxops.profiling.tagging import tag
+
+
+def signature(call: Invocation) -> tuple[Any, ...]:
+    """Equal for two calls that one executable can serve."""
+    return call.static, [(jax.typeof(x), getattr(x, "sharding", None)) for x in call.arrays]
+
+
+class Executable:
+    """
+    Attributes:
+        flops: The FLOPs of each event in one step.
+        unknown: What is missing from `flops`.
+        module: Finds the event of each kernel.
+    """
+
+    def __init__(self, call: Invocation, program: Program, donated: list[bool], by: str) -> None:
+        if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in call.arrays):
+            raise TypeError(
+                "profiling runs the function, so it needs arrays, not ShapeDtypeStructs or "
+                "tracers; jaxops.summary works from shapes alone"
+            )
+        self.signature, self.program = signature(call), program
+        self.has_effects = bool(open_jaxpr(program.jaxpr).effects)
+        self._donated = _with_inner_donations(program, donated)
+        analysis = analyse(program)
+        nodes = analysis.graph.nodes
+        events = {node: _event(step, by) for step in analysis.steps for node in step.nodes}
+        flops, self.unknown = count_steps(analysis)
+        self.flops: Counter[str] = Counter()
+        for step, count in flops.items():
+            self.flops[_event(step, by)] += count
+
+        tagged = jaxpr_as_fun(tag(program.jaxpr, nodes))
+
+        def step_function(*arrays: Any) -> Any:
+            return tagged(*arrays)
+
+        # JAX's persistent cache ignores labels, so the name must tell labelled programs apart.
+        labelled = " ".join(node.primitive for node in nodes).encode()
+        step_function.__name__ = f"profiled_{hashlib.sha256(labelled).hexdigest()[:12]}"
+        numbers = [index for index, flag in enumerate(self._donated) if flag]
+        self.run = jax.jit(step_function, donate_argnums=numbers).lower(*call.arrays).compile()
+        self.module = Module(self.run.as_text() or "", lambda index: events.get(nodes[index]))
+
+    def expendable(self, arrays: list[Any]) -> list[Any]:
+        """The arguments, with a copy of each one that a run would use up."""
+        pairs = zip(arrays, self._donated, strict=True)
+        copies = [jnp.copy(x) if flag and isinstance(x, jax.Array) else x for x, flag in pairs]
+        return jax.block_until_ready(copies)
+
+    def rehearse(self, arrays: list[Any]) -> float:
+        """Runs one step on copies, and returns its milliseconds."""
+        arrays = self.expendable(arrays)
+        start = time.perf_counter()
+        results = jax.block_until_ready(self.run(*arrays))
+        elapsed = time.perf_counter() - start
+        del results
+        return 1e3 * elapsed
+
+
+def _event(step: Step, by: str) -> str:
+    if by == "type" or not step.layer.name:
+        return step.type
+    return step.layer.name + ("_grad" if step.phase == "backward" else "")
+
+
+def _with_inner_donations(program: Program, donated: list[bool]) -> list[bool]:
+    """A step that is already jitted keeps its donations, which JAX ignores in a nested `jit`."""
+    jaxpr = open_jaxpr(program.jaxpr)
+    if len(jaxpr.eqns) != 1 or jaxpr.eqns[0].primitive.name != "jit":
+        return donated
+    (eqn,) = jaxpr.eqns
+    given = {
+        id(var) for var, flag in zip(eqn.invars, eqn.params["donated_invars"], strict=True) if flag
+    }
+    return [flag or id(var) in given for var, flag in zip(jaxpr.invars, donated, strict=True)]

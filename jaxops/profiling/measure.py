@@ -1,0 +1,113 @@
+"""Adds up the kernels of a trace into the rows of a profile."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import jax
+
+from jaxops.profiling.executable import Executable
+from jaxops.profiling.report import Profile, Row
+from jaxops.profiling.trace import Kernel, TracedStep
+
+BETWEEN_STEPS = "between_steps"
+_MS_PER_NS = 1e-6
+
+
+def build_profile(
+    steps: Sequence[TracedStep],
+    executables: Sequence[Executable],
+    untraced_ms: Sequence[float],
+    between_ms: Sequence[float],
+    sort_by: str,
+    per_thread: bool,
+) -> Profile:
+    """`executables` holds the one that ran in each step."""
+    if len(steps) != len(executables):
+        raise RuntimeError(
+            f"the trace holds {len(steps)} of the {len(executables)} steps; profile fewer steps"
+        )
+    events = {executable: _events(executable, steps) for executable in set(executables)}
+    times: dict[tuple[int | None, str], list[float]] = defaultdict(list)
+    threads: dict[str, int] = {}
+    flops: Counter[str] = Counter()
+    covered = unnamed = 0.0
+    for step, executable in zip(steps, executables, strict=True):
+        names, module = events[executable], executable.module
+        kernels = [k for k in step.kernels if k.module == module.name and k.instruction in names]
+        covered += _covered(kernels, step)
+        flops.update(executable.flops)
+        for kernel in kernels:
+            thread = threads.setdefault(kernel.thread, len(threads)) if per_thread else None
+            event = names[kernel.instruction] or f"xla:{module.opcode(kernel.instruction)}"
+            times[thread, event].append(kernel.duration * _MS_PER_NS)
+            unnamed += 0 if names[kernel.instruction] else kernel.duration * _MS_PER_NS
+    if not times:
+        raise RuntimeError(
+            f"the trace has no ops of this program on the {jax.default_backend()} back end: "
+            "either the function computes nothing, or jaxops cannot read this device's trace"
+        )
+    op_ms = sum(map(sum, times.values()))
+    if between_ms:
+        times[None, BETWEEN_STEPS] = list(between_ms)
+    rows = _rows(times, flops, len(steps))
+    rows.sort(key=lambda row: (row.thread is None, row.thread, -getattr(row, sort_by)))
+    timed = {event for _, event in times}
+    return Profile(
+        rows=rows,
+        steps=len(steps),
+        step_ms=statistics.median(untraced_ms) if untraced_ms else None,
+        traced_step_ms=statistics.median(step.duration for step in steps) * _MS_PER_NS,
+        coverage=covered / sum(step.duration for step in steps),
+        named=1 - unnamed / op_ms if op_ms else 1.0,
+        fused=[event for event, count in flops.items() if count and event not in timed],
+        unknown=list(dict.fromkeys(x for executable in events for x in executable.unknown)),
+        place=jax.default_backend().upper(),
+        sort_by=sort_by,
+    )
+
+
+def _events(executable: Executable, steps: Sequence[TracedStep]) -> dict[str, str | None]:
+    """The event of each instruction that counts: a loop does not if its body's ops were timed."""
+    module = executable.module
+    ran = {k.instruction for step in steps for k in step.kernels if k.module == module.name}
+    return {name: module.owner(name) for name in ran if not module.encloses(name, ran)}
+
+
+def _covered(kernels: Sequence[Kernel], step: TracedStep) -> float:
+    """The time during which at least one kernel ran. They are sorted by their start."""
+    total, reached, limit = 0.0, step.start, step.start + step.duration
+    for kernel in kernels:
+        end = min(kernel.start + kernel.duration, limit)
+        total += max(end - max(kernel.start, reached), 0)
+        reached = max(reached, end)
+    return total
+
+
+def _rows(
+    times: dict[tuple[int | None, str], list[float]], flops: Counter[str], steps: int
+) -> list[Row]:
+    overall = sum(map(sum, times.values()))
+    on_all_threads: dict[str, float] = defaultdict(float)
+    for (_, event), durations in times.items():
+        on_all_threads[event] += sum(durations)
+    rows = []
+    for (thread, event), durations in times.items():
+        total, per_step = sum(durations), flops[event] // steps
+        if thread is not None and on_all_threads[event]:
+            per_step = round(per_step * total / on_all_threads[event])
+        rows.append(
+            Row(
+                event=event if thread is None else f"thread{thread}::{event}",
+                calls=len(durations),
+                total=total,
+                min=min(durations),
+                max=max(durations),
+                ave=total / len(durations),
+                ratio=total / overall if overall else 0.0,
+                flops=per_step,
+                gflops_per_second=per_step * steps / total / 1e6 if total else 0.0,
+                thread=thread,
+            )
+        )
+    return rows

@@ -1,0 +1,201 @@
+"""`profile` for one call, and `Profiler` for a real loop."""
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+
+from jaxops._core.checks import check_choice
+from jaxops.cost import frameworks
+from jaxops.cost.report import check_positive
+from jaxops.cost.tracing import Invocation, argument_numbers, trace_call
+from jaxops.profiling import trace
+from jaxops.profiling.executable import Executable, signature
+from jaxops.profiling.measure import build_profile
+from jaxops.profiling.report import SORT_KEYS, Profile
+
+_WARM_UP_STEPS = 2
+_UNTRACED_STEPS = 5
+
+
+def profile(
+    fn: Any,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    steps: int = 10,
+    by: str = "type",
+    sort_by: str = "total",
+    per_thread: bool = False,
+    trace_dir: str | os.PathLike[str] | None = None,
+    param_argnums: int | tuple[int, ...] | None = 0,
+    donate_argnums: int | tuple[int, ...] = (),
+) -> Profile:
+    """Measures where the time of `jax.jit(fn)(*args, **kwargs)` goes, layer by layer.
+
+    After compiling and warming up, it runs `steps` steps without tracing and `steps` with. Each
+    gets the same arguments, which are left as they were.
+
+    Args:
+        fn: A function, or an NNX or Equinox module, as for `summary`.
+        *args: Pytrees of arrays. Python bools and strings stay static.
+        kwargs: The keyword arguments of `fn`.
+        steps: How many steps to trace.
+        by: `"type"` for one row per layer type, or `"name"` for one per layer name.
+        sort_by: `"total"`, `"calls"`, `"max"`, `"min"` or `"ave"`.
+        per_thread: Whether each thread gets rows of its own.
+        trace_dir: Where to keep the trace, for Perfetto. Without it no file remains.
+        param_argnums: The arguments that hold the parameters, which name the layers.
+        donate_argnums: The arguments that your own `jit` donates; each step gets a copy of them.
+            If `fn` is already jitted, its donations apply.
+
+    Returns:
+        A `Profile`, which prints as a table.
+
+    Raises:
+        RuntimeError: If another profiler is running, or the trace holds no ops.
+    """
+    _check_options(by, sort_by, trace_dir)
+    check_positive("steps", steps)
+    traced: list[trace.TracedStep] = []
+    with trace.exclusive():
+        call, executable = _compile(fn, args, kwargs, param_argnums, donate_argnums, by)
+        # NumPy arguments would otherwise be copied to the device in every step.
+        arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in call.arrays]
+        untraced = [executable.rehearse(arrays) for _ in range(_WARM_UP_STEPS + steps)]
+        with trace.recording(trace_dir, traced):
+            for _ in range(steps):
+                _traced_step(executable, executable.expendable(arrays))
+    untraced = untraced[_WARM_UP_STEPS:]
+    return build_profile(traced, [executable] * steps, untraced, (), sort_by, per_thread)
+
+
+class Profiler:
+    """Profiles a step inside your own loop, with the time between steps as a row of its own.
+
+    Call it in place of `jax.jit(step)`. It returns the same results, once they are ready.
+    Compilation is left out of all times. Before the first step, a step without side effects runs
+    a few times on copies of its arguments, to measure it without tracing.
+
+    Example:
+        ```py
+        with Profiler(step, donate_argnums=0) as run:
+            for batch in batches:
+                state = run(state, batch)
+        print(run.result())
+        ```
+
+    Args:
+        step: The function to compile and run. Changes that it makes to NNX objects are kept.
+        donate_argnums: As for `jax.jit`. If `step` is already jitted, its donations apply.
+        by: As for `profile`, like `sort_by`, `per_thread`, `trace_dir` and `param_argnums`.
+
+    Raises:
+        RuntimeError: If another profiler is running.
+    """
+
+    def __init__(
+        self,
+        step: Any,
+        *,
+        donate_argnums: int | tuple[int, ...] = (),
+        by: str = "type",
+        sort_by: str = "total",
+        per_thread: bool = False,
+        trace_dir: str | os.PathLike[str] | None = None,
+        param_argnums: int | tuple[int, ...] | None = 0,
+    ) -> None:
+        _check_options(by, sort_by, trace_dir)
+        self._step, self._argnums = step, (param_argnums, donate_argnums)
+        self._by, self._sort_by, self._per_thread = by, sort_by, per_thread
+        self._trace_dir = trace_dir
+        self._resources: contextlib.ExitStack | None = None
+        self._executables: list[Executable] = []
+        self._static_integers = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._ran: list[Executable] = []
+        self._traced: list[trace.TracedStep] = []
+        self._untraced_ms: list[float] = []
+        self._between_ms: list[float] = []
+        self._returned_at: float | None = None
+        self._is_recording = False
+
+    def __enter__(self) -> Self:
+        resources = contextlib.ExitStack()
+        resources.enter_context(trace.exclusive())
+        self._resources = resources
+        self._reset()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        resources, self._resources = self._resources, None
+        if resources:
+            resources.close()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._resources is None:
+            raise RuntimeError("a Profiler runs steps only inside `with Profiler(step) as run:`")
+        call = Invocation(self._step, args, kwargs, self._static_integers)
+        jax.block_until_ready(call.arrays)  # A batch that is still being made is a wait for data.
+        called_at = time.perf_counter()
+        wanted = signature(call)
+        executable = next((e for e in self._executables if e.signature == wanted), None)
+        if executable is None:
+            call, executable = _compile(self._step, args, kwargs, *self._argnums, self._by)
+            self._static_integers = call.static_integers
+            self._executables.append(executable)
+        if not self._is_recording:
+            if not executable.has_effects:
+                rehearsals = range(_WARM_UP_STEPS + _UNTRACED_STEPS)
+                times = [executable.rehearse(call.arrays) for _ in rehearsals]
+                self._untraced_ms = times[_WARM_UP_STEPS:]
+            self._resources.enter_context(trace.recording(self._trace_dir, self._traced))
+            self._is_recording = True
+        if self._returned_at is not None:
+            self._between_ms.append(1e3 * (called_at - self._returned_at))
+        self._ran.append(executable)
+        outputs = _traced_step(executable, call.arrays)
+        result, changes = executable.program.results.merge(outputs)
+        frameworks.apply_changes(call.objects, changes)
+        self._returned_at = time.perf_counter()
+        return result
+
+    def result(self) -> Profile:
+        """The profile of all steps, once the `with` block has ended.
+
+        Raises:
+            RuntimeError: If the block has not ended, no step ran, or the trace holds no ops.
+        """
+        if self._resources is not None:
+            raise RuntimeError("the trace is still being recorded; call result() after the block")
+        if not self._ran:
+            raise RuntimeError("no step ran; call the profiler in place of the step in the block")
+        times = self._untraced_ms, self._between_ms
+        return build_profile(self._traced, self._ran, *times, self._sort_by, self._per_thread)
+
+
+def _check_options(by: str, sort_by: str, trace_dir: Any) -> None:
+    check_choice("by", by, ("type", "name"))
+    check_choice("sort_by", sort_by, tuple(SORT_KEYS))
+    if trace_dir is not None:
+        if not isinstance(trace_dir, str | os.PathLike):
+            raise TypeError(f"trace_dir must be a path or None, got {trace_dir!r}")
+        Path(trace_dir).mkdir(parents=True, exist_ok=True)  # Fails now rather than after the run.
+
+
+def _compile(
+    fn: Any, args: tuple[Any, ...], kwargs: Any, param_argnums: Any, donate_argnums: Any, by: str
+) -> tuple[Invocation, Executable]:
+    donated = argument_numbers("donate_argnums", donate_argnums, len(args))
+    call, program = trace_call(fn, args, kwargs, param_argnums, donated)
+    return call, Executable(call, program, call.in_arguments(donated), by)
+
+
+def _traced_step(executable: Executable, arrays: list[Any]) -> list[Any]:
+    with jax.profiler.TraceAnnotation(trace.STEP_EVENT):
+        return jax.block_until_ready(executable.run(*arrays))
