@@ -1,0 +1,47 @@
+// Rows of a table picked by index. An index outside the table picks nothing.
+#pragma once
+
+#include <cstdint>
+
+#include "call.h"
+
+namespace jaxops {
+
+template <class Index>
+constexpr bool in_table(Index index, int64_t rows) {
+  return static_cast<uint64_t>(static_cast<int64_t>(index)) < static_cast<uint64_t>(rows);
+}
+
+// Fibonacci hashing: the high bits of the result are well mixed.
+constexpr uint64_t scramble(uint64_t key) { return key * 0x9E3779B97F4A7C15u; }
+
+// Calls function(Index{}) with the integer type that `dtype` names.
+template <class Function>
+void dispatch_index(DType dtype, const Function& function) {
+  require(dtype == DType::int32 || dtype == DType::int64, "expected int32 or int64 indices");
+  dtype == DType::int32 ? function(int32_t{}) : function(int64_t{});
+}
+
+template <class T, class Index>
+struct Merge {
+  int64_t rows, width, picks;
+  const Index* indices;  // (picks)
+  const T* values;       // (picks, width)
+  Index* unique;         // (min(picks, rows)), in order of first occurrence.
+  T* sums;               // (min(picks, rows), width)
+  int32_t* slots;        // (picks), or null: where in `unique` each pick is, or -1.
+  int32_t* buckets;      // (merge_buckets(picks)), scratch.
+};
+
+// A power of two that leaves the hash table at most a quarter full.
+inline int64_t merge_buckets(int64_t picks) {
+  int64_t buckets = 16;
+  while (buckets < 4 * picks) buckets *= 2;
+  return buckets;
+}
+
+// Sums the values of each row that is picked, in order, and returns how many rows there are.
+template <Isa, class T, class Index>
+int64_t merge_rows(const Merge<T, Index>& merge);
+
+}  // namespace jaxops

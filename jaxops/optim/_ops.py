@@ -1,0 +1,170 @@
+"""The two FTRL primitives, on a whole table and on picked rows."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops import _native
+from jaxops._core.costs import Cost
+from jaxops._core.op import Shapes
+from jaxops._core.primitive import define
+from jaxops._core.row_rules import ROW_RULES, Rows
+from jaxops._core.rows import (
+    confined,
+    merge_rows,
+    on_picked_rows,
+    put_rows,
+    take_rows,
+)
+from jaxops._core.sharding import Arrays
+from jaxops._core.table_op import TableOp, as_matrix, reshaped
+from jaxops.optim._rule import GROUPS, RULES, Hyper, Rule, touched_rows
+
+DUPLICATES = ("sum", "sequential", "none")
+
+# Additions, multiplications, divisions and roots per weight.
+_FLOPS = {"anchored": 18, "classic": 17, "scaled": 17}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _FtrlOp(TableOp):
+    rule: Rule
+
+    def cost(self, operands: Shapes) -> Cost:
+        return Cost(_FLOPS[self.rule.name] * operands["g"].size)
+
+    def _change(self, w: jax.Array, n: jax.Array, z: jax.Array, g: jax.Array, hyper: Any) -> Arrays:
+        new_w, n, z = self.rule.step(w, n, z, g, Hyper(*hyper))
+        update = jnp.where(touched_rows(g), new_w - w, 0) if self.rule.lazy else new_w - w
+        return {"update": update, "n": n, "z": z}
+
+    def _call(self, kernel: str, local: Arrays, scratch: Shapes, **attributes: int) -> Arrays:
+        flat = {k: x if k in ("indices", "hyper") else as_matrix(x) for k, x in local.items()}
+        results = self.shapes(flat)
+        out = _native.call(
+            kernel,
+            flat,
+            {**results, **scratch},
+            aliases={name: name for name in results if name in flat},
+            rule=RULES.index(self.rule.name),
+            group=GROUPS.index(self.rule.group),
+            lazy=self.rule.lazy,
+            **attributes,
+        )
+        return reshaped(out, self.shapes(local))
+
+
+@define("ftrl")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ftrl(_FtrlOp):
+    """From w, n, z, g and hyper: the `update` to add to w, and the new n and z.
+
+    All have one dtype, but w may be narrower.
+    """
+
+    tables = ("w", "n", "z", "g", "update")
+
+    def shapes(self, operands: Shapes) -> Shapes:
+        return dict.fromkeys(("update", "n", "z"), operands["n"])
+
+    def xla(self, operands: Arrays) -> Arrays:
+        return self._change(**_widened(operands))
+
+    def native(self, operands: Arrays) -> Arrays:
+        return self.on_row_shards(lambda local: self._call("ftrl", local, {}), _widened(operands))
+
+    def native_declines(self, operands: Shapes) -> str | None:
+        if self.rule.group == "column":
+            sharding = operands["w"].sharding
+            if self.rule.lazy:
+                return 'sparse_ftrl has no kernel for group="column"'
+            if sharding is not None and any(sharding.spec):
+                return 'the kernel for group="column" needs the whole table on one device'
+        return super().native_declines(operands)
+
+
+@define("ftrl_rows")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FtrlRows(_FtrlOp):
+    """From w, n, z, indices, g (a row per index) and hyper: the new w, n and z.
+
+    With `duplicates="none"` the indices are distinct, and w stays: the `update` of each pick comes
+    in its place.
+    """
+
+    tables = ("w", "n", "z")
+
+    duplicates: str
+
+    def shapes(self, operands: Shapes) -> Shapes:
+        first = {"update": operands["g"]} if self.duplicates == "none" else {"w": operands["w"]}
+        return {**first, "n": operands["n"], "z": operands["z"]}
+
+    def xla(self, operands: Arrays) -> Arrays:
+        tables = [operands[name] for name in self.tables]
+        rows = len(tables[0])
+        indices, g, hyper = confined(operands["indices"], rows), operands["g"], operands["hyper"]
+        if self.duplicates == "sequential":
+            new = on_picked_rows(lambda *a: self._one_by_one(g, hyper, *a), tables, indices, "xla")
+            return dict(zip(self.tables, new, strict=True))
+        if self.duplicates == "sum":
+            indices, g = merge_rows(indices, g, rows, "xla")
+        w, n, z = (take_rows(table, indices) for table in tables)
+        if self.duplicates == "none":
+            out = self._change(w, n, z, g, hyper)
+        else:
+            out = dict(zip(self.tables, self.rule.step(w, n, z, g, Hyper(*hyper)), strict=True))
+        return {
+            k: put_rows(operands[k], indices, x) if k in operands else x for k, x in out.items()
+        }
+
+    def _one_by_one(self, g: jax.Array, hyper: Any, slots: jax.Array, *tables: jax.Array) -> Any:
+        def step(state: jax.Array, pick: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            slot, gradient = pick
+            old = state[slot]
+            new = jnp.stack(self.rule.step(old[0], old[1], old[2], gradient, Hyper(*hyper)))
+            return state.at[slot].set(jnp.where(slot >= 0, new, old)), None
+
+        # One array, because XLA copies arrays whose updates read each other in every iteration.
+        state, _ = jax.lax.scan(step, jnp.stack(tables, 1), (slots, g))
+        return jnp.unstack(state, axis=1)
+
+    def native(self, operands: Arrays) -> Arrays:
+        scratch = {}
+        if self.duplicates == "sum":
+            g = operands["g"]
+            row_bytes = g.size // len(g) * g.dtype.itemsize
+            scratch["scratch"] = _native.scratch("jaxops_ftrl_rows_scratch", len(g), row_bytes)
+        duplicates = DUPLICATES.index(self.duplicates)
+        return self.on_row_shards(
+            lambda local: self._call("ftrl_rows", local, scratch, duplicates=duplicates), operands
+        )
+
+
+def _widened(operands: Arrays) -> Arrays:
+    return {**operands, "w": operands["w"].astype(operands["n"].dtype)}
+
+
+def _on_touched_rows(op: Ftrl, operands: Mapping[str, Any]) -> dict[str, Any] | None:
+    w, n, z, g, hyper = (operands[name] for name in ("w", "n", "z", "g", "hyper"))
+    if not op.rule.lazy or op.rule.group == "column" or not isinstance(g, Rows):
+        return None
+    if any(isinstance(x, Rows) for x in (w, n, z)):
+        return None
+    if w.dtype == n.dtype:
+        options = {"rule": op.rule, "implementation": op.implementation}
+        in_place = FtrlRows(results=op.results, duplicates="none", **options)
+        out = in_place(w=w, n=n, z=z, indices=g.indices, g=g.values, hyper=hyper)
+    else:  # The kernel for rows cannot read a 16-bit table.
+        picked = {name: take_rows(operands[name], g.indices) for name in ("w", "n", "z")}
+        out = op(**picked, g=g.values, hyper=hyper)
+        out = {
+            k: x if k == "update" else put_rows(operands[k], g.indices, x) for k, x in out.items()
+        }
+    return {name: Rows(g.indices, x) if name == "update" else x for name, x in out.items()}
+
+
+ROW_RULES[Ftrl] = _on_touched_rows

@@ -1,0 +1,131 @@
+"""Caffe2's Gather and ScatterWeightedSum. XLA's own gather and scatter are fast enough for both."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxops._core import checks
+from jaxops._core.layer import layer
+from jaxops._core.rows import (
+    checked_indices,
+    checked_table,
+    confined,
+    flat_picks,
+    on_picked_rows,
+    scatter_rows,
+    signed,
+)
+from jaxops._core.sharding import split_of
+
+
+def gather(data: Any, indices: Any, *, axis: int = 0) -> jax.Array:
+    """Picks entries along an axis, as `numpy.take` does, and never reads a wrong one in silence.
+
+    Args:
+        data: An array with at least one axis.
+        indices: Integers, of any shape. Negative ones count from the end. A traced one that is out
+            of range gives NaN (for integer data, the type's extreme value, as in `jnp.take`).
+        axis: The axis to pick along.
+
+    Returns:
+        An array of shape `data.shape[:axis] + indices.shape + data.shape[axis + 1:]`.
+
+    Raises:
+        IndexError: If a concrete index is out of range.
+        ValueError: If `axis` is out of range, or a NumPy index needs x64.
+    """
+    data, axis = checks.as_array("data", data), operator.index(axis)
+    if not -data.ndim <= axis < data.ndim:
+        raise ValueError(f"axis={axis} is out of range for data of shape {data.shape}")
+    rows = data.shape[axis]
+    return _gather(data, checked_indices(indices, rows, lowest=-rows), axis=axis % data.ndim)
+
+
+@layer("embedding", static_argnames=("axis",))
+def _gather(data: jax.Array, indices: jax.Array, *, axis: int) -> jax.Array:
+    rows = data.shape[axis]
+    indices = signed(indices, rows)
+    indices = confined(jnp.where(indices < 0, indices + rows, indices), rows)
+    if rows == 0:  # JAX refuses to index an empty axis, so give it an entry that nothing picks.
+        data = jnp.zeros((*data.shape[:axis], 1, *data.shape[axis + 1 :]), data.dtype)
+        indices += 1
+    get = functools.partial(
+        data.at[(slice(None),) * axis + (indices,)].get, mode="fill", wrap_negative_indices=False
+    )
+    if not split_of(data, axis):
+        return get()
+    sharding = jax.typeof(data).sharding
+    spec = (*sharding.spec[:axis], *jax.typeof(indices).sharding.spec, *sharding.spec[axis + 1 :])
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return get(out_sharding=NamedSharding(sharding.mesh, PartitionSpec(*spec)))
+
+
+def scatter_weighted_sum(
+    x0: Any, weight0: Any, indices: Any, x1: Any, weight1: Any, *more: Any
+) -> jax.Array:
+    """Scales the listed rows of `x0`, then adds weighted rows to them. Other rows keep each bit.
+
+    As in Caffe2, a row is scaled once per occurrence. For a row i that is listed c times:
+
+        out[i] = weight0**c * x0[i] + the sum of weightj * xj[k] over all j and indices[k] == i
+
+    Under `jax.jit` with `x0` donated, it works in place and costs only the rows listed.
+
+    Args:
+        x0: The table, (N, *row).
+        weight0: A scalar, or an array of one element, as are the other weights.
+        indices: Row numbers, of any shape. Negative ones are skipped, so -1 pads; so are traced
+            ones past the end.
+        x1: The rows to add, (*indices.shape, *row).
+        weight1: Their weight.
+        *more: Further terms: `x2, weight2, x3, weight3, ...`.
+
+    Returns:
+        The new table, in the dtype of `x0`.
+
+    Raises:
+        IndexError: If a concrete index is past the end.
+        ValueError: If shapes disagree, a term lacks its weight, or a NumPy index needs x64.
+    """
+    if len(more) % 2:
+        raise ValueError(f"x{len(more) // 2 + 2} has no weight; pass terms as x2, weight2, ...")
+    x0 = checked_table("x0", x0)
+    indices = checked_indices(indices, len(x0))
+    terms = [checks.float_array(f"x{j}", x) for j, x in enumerate((x1, *more[::2]), 1)]
+    for j, x in enumerate(terms, 1):
+        checks.check_shape(f"x{j}", x, indices.shape + x0.shape[1:], "indices.shape + x0.shape[1:]")
+    weights = [_weight(f"weight{j}", w) for j, w in enumerate((weight0, weight1, *more[1::2]))]
+    known = checks.concrete(weights[0])
+    if known is not None and known == 1:
+        return _scatter_weighted_sum(x0, None, indices, terms, weights[1:])
+    return _scatter_weighted_sum(x0, weights[0], indices, terms, weights[1:])
+
+
+def _weight(name: str, value: Any) -> checks.Array:
+    array = checks.as_array(name, value)
+    if array.size != 1:
+        raise ValueError(f"{name} must have one element, got shape {array.shape}")
+    return array
+
+
+@layer("scatter_weighted_sum")
+def _scatter_weighted_sum(x0: Any, scale: Any, indices: Any, terms: Any, weights: Any) -> jax.Array:
+    if not x0.size or not indices.size:
+        return x0
+    dtype = checks.accumulation_dtype(x0.dtype)
+    products = (
+        x.astype(dtype) * w.astype(dtype).reshape(()) for x, w in zip(terms, weights, strict=True)
+    )
+    indices, total = flat_picks(len(x0), indices, functools.reduce(operator.add, products))
+
+    def update(indices: jax.Array, table: jax.Array) -> list[jax.Array]:
+        indices, table = confined(indices, len(table)), table.astype(dtype)
+        if scale is not None:
+            table = scatter_rows("multiply", table, indices, scale.astype(dtype).reshape(()))
+        return [scatter_rows("add", table, indices, total)]
+
+    return (update(indices, x0) if x0.dtype == dtype else on_picked_rows(update, [x0], indices))[0]

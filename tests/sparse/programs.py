@@ -1,0 +1,37 @@
+"""Builds training steps, and reads what XLA makes of them."""
+
+import re
+
+import jax
+import numpy as np
+import optax
+
+
+def make_step(loss, tx):
+    def step(params, state, batch):
+        value, grads = jax.value_and_grad(loss)(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return step
+
+
+def assert_close(got, expected, tolerance=1e-5):
+    def compare(a, b):
+        assert a.dtype == b.dtype
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+    jax.tree.map(compare, got, expected)
+
+
+def table_passes(compiled, rows):
+    """The instructions that write an array with this many rows, other than in place."""
+    free = "parameter|get-tuple-element|bitcast|scatter|dynamic-update-slice|custom-call|fusion"
+    pattern = rf"= \w+\[{rows}[],]\S* (?!(?:{free}|while|conditional|call)\()"
+    return [line for line in compiled.as_text().splitlines() if re.search(pattern, line)]
+
+
+def assert_row_local(compiled, rows):
+    assert table_passes(compiled, rows) == []
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * rows  # Half a float32 column.
