@@ -47,6 +47,12 @@ function(add_kernels isa)
   target_link_libraries(jaxops PRIVATE ${isa})
 endfunction()
 
+# The activations are long dependency chains, which GCC interleaves only when told to.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(lstm_forward_kernel.cc lstm_backward_kernel.cc
+                              PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
+endif()
+
 # Narrowest first: of an inline function that several copies share, the linker keeps the first.
 add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

@@ -6,6 +6,10 @@
 #include <map>
 #include <memory>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -103,10 +107,14 @@ class XlaCall final : public Call, Pool {
   T attribute(std::string_view name) const {
     return value_of(attributes_.get<T>(name), name);
   }
-  int64_t threads() const override { return pool_.num_threads(); }
+  int64_t threads() const override {
+    if (threads_ < 0) threads_ = pool_.num_threads();
+    return threads_;
+  }
   void schedule(std::function<void()> task) const override { pool_.Schedule(std::move(task)); }
 
   ffi::ThreadPool& pool_;
+  mutable int64_t threads_ = -1;
   const ffi::Dictionary& attributes_;
   NamedBuffers operands_;
   NamedBuffers results_;
@@ -158,11 +166,21 @@ const Buffer& Call::result(std::string_view name) const {
   return *buffer;
 }
 
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto begin = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (begin + kHugePage - 1) & -kHugePage, last = (begin + bytes) & -kHugePage;
+  if (data && first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 void* Call::scratch(int64_t bytes) const {
   const int64_t size = result("scratch").dim(0);
   void* data = output<uint8_t>("scratch", {size});
   size_t space = size;
   if (!std::align(kScratchAlignment, bytes, data, space)) fail("scratch", "is too small");
+  prefer_huge_pages(data, bytes);
   return data;
 }
 

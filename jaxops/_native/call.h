@@ -79,6 +79,10 @@ class Call {
   ~Call() = default;
 };
 
+// For a large result that is about to be written whole. XLA often hands out untouched memory, and
+// faulting that in 4 KB at a time can take longer than filling it.
+void prefer_huge_pages(void* data, int64_t bytes);
+
 // A scratch buffer must be this much larger than what is used of it, to leave room for aligning.
 constexpr int64_t kScratchAlignment = 64;
 

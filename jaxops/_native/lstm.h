@@ -24,6 +24,7 @@ struct LstmLayer : LstmShape {
 
   // The time of the step that is taken after `k` others.
   int64_t time(int64_t k) const { return reverse ? steps - 1 - k : k; }
+  int64_t direction() const { return reverse ? -1 : 1; }
   // Where row n at time t lies in x, y and the masks, and in the saved, time-major, arrays.
   int64_t position(int64_t n, int64_t t) const {
     return time_major ? t * batch + n : n * steps + t;

@@ -79,7 +79,7 @@ class GroupBackward {
       differentiate_gates(dz, lstm_.saved_c + at * lstm_.hidden, lstm_.hidden,
                           lstm_.projected ? plan_.dunprojected[slot] : plan_.dh[slot],
                           plan_.dc[slot], lstm_.projected ? plan_.every_unprojected[at] : nullptr,
-                          lstm_.saved_position(0, direction()));
+                          lstm_.saved_position(0, -lstm_.direction()));
       rows[i] = {dz, nullptr, plan_.dh[slot]};
     }
     multiply(team_, rows, count, weights_.recurrent, {1, t % 2 == 1});
@@ -89,13 +89,11 @@ class GroupBackward {
     }
   }
 
-  int64_t direction() const { return lstm_.reverse ? 1 : -1; }
-
   void add_dy(int64_t n, int64_t t, T* dh) const {
     const int64_t width = lstm_.outputs;
     const T* dy = lstm_.dy + lstm_.position(n, t) * width;
     for (int64_t j = 0; j < width; j += kLanes<T>) {
-      prefetch(dy + j, lstm_.position(0, direction()) * width);
+      prefetch(dy + j, lstm_.position(0, -lstm_.direction()) * width);
       store(dh + j, load_first(dh + j, width - j) + load_first(dy + j, width - j));
     }
   }

@@ -1,5 +1,4 @@
-// Per block of steps: one product for all inputs, then per step the recurrent product and the
-// gates.
+// Each step is one product with the weights, then the gates.
 #include "activations.h"
 #include "lstm_group.h"
 #include "matmul.h"
@@ -9,7 +8,7 @@ namespace {
 
 template <class T>
 struct Weights {
-  Matrix<T> input, recurrent, projection;
+  Matrix<T> w, projection;
 };
 
 // Advances c and writes o * tanh(c). `c` and `out` are padded to whole vectors; `gates` may be
@@ -46,38 +45,38 @@ class GroupForward {
 
   void run() const {
     for (const auto [n, slot] : group_) {
-      copy_row(lstm_.h0 + n * lstm_.outputs, plan_.h[slot], lstm_.outputs);
+      copy_row(lstm_.h0 + n * lstm_.outputs, plan_.h(slot), lstm_.outputs);
       copy_row(lstm_.c0 + n * lstm_.hidden, plan_.c[slot], lstm_.hidden);
     }
     for (int64_t k = 0; k < lstm_.steps; ++k) {
-      if (k % plan_.block_steps == 0) multiply_inputs(k);
-      step(k);
+      const int64_t ahead = k % plan_.block_steps;
+      if (plan_.hoists_inputs && ahead == 0) multiply_inputs(k);
+      step(k, ahead);
     }
     for (const auto [n, slot] : group_) {
-      if (lstm_.h) copy_row(plan_.h[slot], lstm_.h + n * lstm_.outputs, lstm_.outputs);
+      if (lstm_.h) copy_row(plan_.h(slot), lstm_.h + n * lstm_.outputs, lstm_.outputs);
       if (lstm_.c) copy_row(plan_.c[slot], lstm_.c + n * lstm_.hidden, lstm_.hidden);
     }
   }
 
  private:
-  T* z(int64_t slot, int64_t k) const {
-    return plan_.z[slot * plan_.block_steps + k % plan_.block_steps];
-  }
+  T* z(int64_t slot, int64_t ahead) const { return plan_.z[slot * plan_.block_steps + ahead]; }
 
   void multiply_inputs(int64_t first) const {
-    Row<T> rows[std::max(kMaxGroupRows, kInputBlockRows)];
+    Row<T> rows[kInputBlockRows];
     int64_t count = 0;
     for (int64_t k = first; k < std::min(first + plan_.block_steps, lstm_.steps); ++k) {
       const int64_t t = lstm_.time(k);
       for (const auto [n, slot] : group_) {
         if (!lstm_.is_valid(n, t)) continue;
-        rows[count++] = {lstm_.x + lstm_.position(n, t) * lstm_.inputs, lstm_.b, z(slot, k)};
+        rows[count++] = {lstm_.x + lstm_.position(n, t) * lstm_.inputs, lstm_.b,
+                         z(slot, k - first)};
       }
     }
-    multiply(team_, rows, count, weights_.input);
+    multiply(team_, rows, count, weights_.w.rows(0, lstm_.inputs));
   }
 
-  void step(int64_t k) const {
+  void step(int64_t k, int64_t ahead) const {
     const int64_t t = lstm_.time(k);
     Member active[kMaxGroupRows];
     Row<T> rows[kMaxGroupRows];
@@ -88,27 +87,39 @@ class GroupForward {
         continue;
       }
       if (lstm_.resets_before(n, t)) reset(slot);
-      save_state(n, t, plan_.h[slot], plan_.c[slot]);
+      save_state(n, t, plan_.h(slot), plan_.c[slot]);
       active[count] = {n, slot};
-      rows[count++] = {plan_.h[slot], z(slot, k), z(slot, k)};
+      T* sum = z(slot, ahead);
+      rows[count++] = plan_.hoists_inputs ? Row<T>{plan_.h(slot), sum, sum}
+                                          : Row<T>{join_input(n, t, slot), lstm_.b, sum};
     }
-    multiply(team_, rows, count, weights_.recurrent, {1, k % 2 == 1});
+    multiply(team_, rows, count,
+             plan_.hoists_inputs ? weights_.w.rows(lstm_.inputs, lstm_.outputs) : weights_.w,
+             {1, k % 2 == 1});
 
     for (int64_t i = 0; i < count; ++i) {
       const auto [n, slot] = active[i];
-      T* out = lstm_.projected ? plan_.unprojected[slot] : plan_.h[slot];
+      T* out = lstm_.projected ? plan_.unprojected[slot] : plan_.h(slot);
       activate(rows[i].out, lstm_.hidden, plan_.c[slot], out,
                row_of(lstm_.saved_gates, lstm_.saved_position(n, t), lstm_.gates()));
-      rows[i] = {out, nullptr, plan_.h[slot]};
+      rows[i] = {out, nullptr, plan_.h(slot)};
     }
     if (lstm_.projected) multiply(team_, rows, count, weights_.projection);
 
     for (int64_t i = 0; i < count; ++i) emit(active[i], t);
   }
 
+  const T* join_input(int64_t n, int64_t t, int64_t slot) const {
+    const T* x = lstm_.x + lstm_.position(n, t) * lstm_.inputs;
+    T* joined = plan_.h(slot) - lstm_.inputs;
+    copy_row(x, joined, lstm_.inputs);
+    prefetch_row(x, lstm_.inputs, lstm_.position(0, lstm_.direction()) * lstm_.inputs);
+    return joined;
+  }
+
   void emit(Member member, int64_t t) const {
     const int64_t width = lstm_.outputs;
-    T* h = plan_.h[member.slot];
+    T* h = plan_.h(member.slot);
     for (int64_t j = 0; lstm_.dropped_bits && j < width; j += kLanes<T>) {
       store(h + j, round_mantissa<T>(load(h + j), lstm_.dropped_bits));
     }
@@ -131,7 +142,7 @@ class GroupForward {
   }
 
   void reset(int64_t slot) const {
-    zero_row(plan_.h[slot], lstm_.outputs);
+    zero_row(plan_.h(slot), lstm_.outputs);
     zero_row(plan_.c[slot], lstm_.hidden);
   }
 
@@ -153,9 +164,7 @@ void lstm_forward(const LstmForward<T>& lstm, Team team, void* scratch) {
                               : row_major(from, depth, columns);
   };
   const Weights<T> weights{
-      prepare(lstm.w, lstm.inputs, lstm.gates(), plan.input_weights),
-      prepare(lstm.w + lstm.inputs * lstm.gates(), lstm.outputs, lstm.gates(),
-              plan.recurrent_weights),
+      prepare(lstm.w, lstm.inputs + lstm.outputs, lstm.gates(), plan.weights),
       prepare(lstm.projection, lstm.projected * lstm.hidden, lstm.outputs, plan.projection)};
   for_each_group(lstm, plan, plan.ranking, team, [&](const Group& group, Team inner) {
     GroupForward<T>(lstm, plan, weights, group, inner).run();

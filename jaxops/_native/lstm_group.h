@@ -23,8 +23,8 @@ JAXOPS_INLINE void zero_row(T* to, int64_t width) {
 }
 
 template <class T>
-JAXOPS_INLINE void prefetch_row(const T* row, int64_t width) {
-  for (int64_t j = 0; j < width; j += kLineBytes / sizeof(T)) __builtin_prefetch(row + j);
+JAXOPS_INLINE void prefetch_row(const T* row, int64_t width, int64_t ahead = 0) {
+  for (int64_t j = 0; j < width; j += kLineBytes / sizeof(T)) prefetch(row + j, ahead);
 }
 
 // Null for an absent array.

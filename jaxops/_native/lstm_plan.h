@@ -75,21 +75,27 @@ struct ForwardPlan : Grouping {
   ForwardPlan(const LstmShape& s, int64_t max_workers, Arena& arena)
       : Grouping(s, max_workers),
         packs_weights(s.steps * ceil_div(s.batch, 6) > 4),  // Packing pays only with reuse.
-        block_steps(std::max<int64_t>(1, std::min(kInputBlockRows / rows, s.steps))),
+        hoists_inputs(rows < 4 && s.steps > 1),
+        block_steps(hoists_inputs ? std::min(kInputBlockRows / rows, s.steps) : 1),
+        h_offset(hoists_inputs ? 0 : round_up(s.inputs, kLineBytes / sizeof(T))),
         ranking(arena.take<RankedRow>(s.batch)),
-        input_weights(arena.take_packed<T>(packs_weights * s.inputs, s.gates())),
-        recurrent_weights(arena.take_packed<T>(packs_weights * s.outputs, s.gates())),
+        weights(arena.take_packed<T>(packs_weights * (s.inputs + s.outputs), s.gates())),
         projection(arena.take_packed<T>(packs_weights * s.projected * s.hidden, s.outputs)),
         z(arena, workers * rows * block_steps, s.gates()),
-        h(arena, workers * rows, s.outputs),
+        x_and_h(arena, workers * rows, h_offset + s.outputs),
         c(arena, workers * rows, s.hidden),
         unprojected(arena, s.projected * workers * rows, s.hidden) {}
 
+  T* h(int64_t slot) const { return x_and_h[slot] + h_offset; }
+
   bool packs_weights;
-  int64_t block_steps;
+  // Few rows would wait for the weights, so their input products are formed a block of steps ahead.
+  // Otherwise x is copied in front of h, and one product takes both.
+  bool hoists_inputs;
+  int64_t block_steps, h_offset;
   RankedRow* ranking;
-  T *input_weights, *recurrent_weights, *projection;
-  Rows<T> z, h, c, unprojected;
+  T *weights, *projection;
+  Rows<T> z, x_and_h, c, unprojected;
 };
 
 template <class T>

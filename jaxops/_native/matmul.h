@@ -17,6 +17,10 @@ struct Matrix {
   const T* data;
   int64_t depth, columns;
   int64_t row_stride, panel_stride;
+
+  Matrix rows(int64_t first, int64_t count) const {
+    return {data + first * row_stride, count, columns, row_stride, panel_stride};
+  }
 };
 
 template <class T>

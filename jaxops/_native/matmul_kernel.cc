@@ -11,7 +11,7 @@ constexpr int kTileRows = 6;
 constexpr int kPrefetchRows = 16;
 // Below these sizes, a second thread costs more than it brings.
 constexpr int64_t kParallelPackElements = 1 << 17;
-constexpr int64_t kParallelMultiplyAdds = 1 << 22;
+constexpr int64_t kMultiplyAddsPerWorker = 1 << 16;
 
 template <class T>
 struct TileTask {
@@ -72,12 +72,14 @@ void tile(const TileTask<T>& task) {
   JAXOPS_UNROLL
   for (int r = 0; r < R; ++r) {
     const Row<T> row = task.rows[r];
-    JAXOPS_UNROLL
-    for (int v = 0; v < V; ++v) {
-      const int64_t j = column + v * kLanes<T>;
-      if (row.addend) sums[r][v] += load_first(row.addend + j, lanes);
-      store_first(row.out + j, sums[r][v], lanes);
+    if (row.addend) {
+      JAXOPS_UNROLL
+      for (int v = 0; v < V; ++v) {
+        sums[r][v] += load_first(row.addend + column + v * kLanes<T>, lanes);
+      }
     }
+    JAXOPS_UNROLL
+    for (int v = 0; v < V; ++v) store_first(row.out + column + v * kLanes<T>, sums[r][v], lanes);
   }
 }
 
@@ -85,20 +87,23 @@ void tile(const TileTask<T>& task) {
 template <class T, int V, int... R>
 void tile_column(TileTask<T> task, int64_t count, std::integer_sequence<int, R...>) {
   static constexpr void (*kTiles[])(const TileTask<T>&) = {tile<T, R + 1, V>...};
-  for (int64_t tiles = ceil_div(count, sizeof...(R)); tiles > 0; --tiles) {
-    const int64_t height = ceil_div(count, tiles);
+  constexpr int64_t kMost = sizeof...(R);
+  while (count > 0) {
+    const int64_t height = count <= kMost       ? count
+                           : count <= 2 * kMost ? ceil_div(count, 2)
+                           : count <= 3 * kMost ? ceil_div(count, 3)
+                                                : kMost;
     kTiles[height - 1](task);
     task.rows += height;
     count -= height;
   }
 }
 
-// Up to two panels, from `task.column` on.
+// The columns from `task.column` to `end`, which are at most two panels.
 template <class T>
-void multiply_strip(TileTask<T> task, int64_t count) {
+void multiply_strip(TileTask<T> task, int64_t count, int64_t end) {
   constexpr auto kLow = std::make_integer_sequence<int, kTileRows / 2>{};
   constexpr auto kHigh = std::make_integer_sequence<int, kTileRows>{};
-  const int64_t end = std::min(task.column + 2 * kPanelColumns<T>, task.matrix.columns);
   if (count <= kTileRows / 2 && end - task.column == 2 * kPanelColumns<T>) {
     return tile_column<T, 2 * kPanelVectors>(task, count, kLow);
   }
@@ -184,13 +189,22 @@ template <class T>
 void multiply(Team team, const Row<T>* rows, int64_t count, const Matrix<T>& matrix,
               Traversal traversal) {
   if (count == 0) return;
-  const int64_t strips = ceil_div(matrix.columns, 2 * kPanelColumns<T>);
-  // Fewer than four rows take as long as four, because they wait for the matrix.
-  const int64_t work = std::max<int64_t>(count, 4) * matrix.depth * matrix.columns;
-  team.only_if(work >= kParallelMultiplyAdds).for_each(strips, [&](int64_t index, int64_t) {
-    const int64_t strip = traversal.last_panel_first ? strips - 1 - index : index;
-    multiply_strip<T>({rows, matrix, strip * 2 * kPanelColumns<T>, traversal.left_stride}, count);
-  });
+  // Fewer than two rows take as long as two, because they wait for the matrix.
+  const int64_t work = std::max<int64_t>(count, 2) * matrix.depth * matrix.columns;
+  const int64_t workers = std::min(team.workers, work / kMultiplyAddsPerWorker);
+  constexpr int64_t kStrip = 2 * kPanelColumns<T>;
+  // With few columns, a thread gets a single panel rather than no work.
+  const int64_t width =
+      workers > 1 && matrix.columns < workers * kStrip ? kPanelColumns<T> : kStrip;
+  Team{team.pool, workers > 1 && !team.pool.contended() ? workers : 1}.for_ranges(
+      ceil_div(matrix.columns, width), [=](int64_t begin, int64_t end) {
+        for (int64_t index = begin; index < end; ++index) {
+          const int64_t column =
+              width * (traversal.last_panel_first ? begin + end - 1 - index : index);
+          multiply_strip<T>({rows, matrix, column, traversal.left_stride}, count,
+                            std::min(column + width, matrix.columns));
+        }
+      });
 }
 
 template Matrix<float> pack(Team, const float*, int64_t, int64_t, float*);

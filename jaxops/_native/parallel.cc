@@ -1,89 +1,130 @@
 #include "parallel.h"
 
-#include <algorithm>
-#include <atomic>
 #include <cfenv>
 #include <chrono>
 #include <condition_variable>
-#include <memory>
 #include <mutex>
+#include <vector>
 
 namespace jaxops {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // Waking a sleeping thread costs tens of microseconds, so short waits are cheaper spun.
 constexpr std::chrono::microseconds kSpinTime{200};
 
-// The caller may itself be a pool thread, so waiting for queued helpers could deadlock. Instead
-// everyone claims chunks from one counter, and the caller waits only for chunks that are running.
-// A helper may start after the caller has returned: it finds nothing to claim, and leaves.
-class Job {
- public:
-  Job(int64_t chunks, ChunkFunction function, const void* body)
-      : chunks_(chunks), function_(function), body_(body) {
-    std::fegetenv(&environment_);
-  }
-
-  void work(int64_t worker) {
-    for (int64_t chunk; (chunk = next_.fetch_add(1)) < chunks_;) {
-      function_(body_, chunk, worker);
-      if (finished_.fetch_add(1) + 1 == chunks_) {
-        const std::lock_guard<std::mutex> lock(mutex_);
-        all_finished_.notify_one();
-      }
+// Returns whether `done` came true in time.
+template <class Predicate>
+bool spin_until(const Predicate& done) {
+  Clock::time_point deadline{};
+  do {
+    for (int round = 0; round < 256; ++round) {
+      if (done()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
     }
-  }
+    if (deadline == Clock::time_point{}) deadline = Clock::now() + kSpinTime;
+  } while (Clock::now() < deadline);
+  return false;
+}
 
-  // Flushes denormals as the caller does, or results would depend on who took a chunk.
-  void help(int64_t worker) {
-    std::fenv_t own;
-    std::fegetenv(&own);
-    std::fesetenv(&environment_);
-    work(worker);
-    std::fesetenv(&own);
-  }
+enum class State { idle, offered, running };
 
-  void wait() {
-    const auto done = [this] { return finished_.load() == chunks_; };
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (std::chrono::steady_clock::now() < deadline) {
-      if (done()) return;
-    }
-    std::unique_lock<std::mutex> lock(mutex_);
-    all_finished_.wait(lock, done);
-  }
+// Where the caller and one helper meet, in a cache line of its own.
+struct alignas(64) Seat {
+  std::atomic<State> state{State::idle};
+  std::atomic<bool> occupied{false};  // A helper is queued for it, or is watching it.
+  Pool::Function function = nullptr;
+  const void* body = nullptr;
 
- private:
-  const int64_t chunks_;
-  const ChunkFunction function_;
-  const void* const body_;
-  std::fenv_t environment_;
-  std::atomic<int64_t> next_{0};
-  std::atomic<int64_t> finished_{0};
-  std::mutex mutex_;
-  std::condition_variable all_finished_;
+  bool change(State from, State to) { return state.compare_exchange_strong(from, to); }
 };
 
 }  // namespace
 
-void run_chunks(const Pool& pool, int64_t chunks, int64_t max_workers, ChunkFunction function,
-                const void* body) {
-  const int64_t wanted = std::min(chunks, max_workers);
-  const int64_t workers = wanted > 1 ? std::min(wanted, pool.threads()) : 1;
-  if (workers <= 1) {
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) function(body, chunk, 0);
-    return;
-  }
-  const auto job = std::make_shared<Job>(chunks, function, body);
-  try {
-    for (int64_t worker = 1; worker < workers; ++worker) {
-      pool.schedule([job, worker] { job->help(worker); });
+class Pool::Crew {
+ public:
+  explicit Crew(int64_t threads) : seats(threads) { std::fegetenv(&environment_); }
+
+  // Takes offers until none comes for a while. It flushes denormals as the caller does, or results
+  // would depend on who did the work.
+  void help(int64_t share) {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&environment_);
+    Seat& seat = seats[share];
+    while (await_offer(seat)) {
+      if (!seat.change(State::offered, State::running)) continue;
+      seat.function(seat.body, share);
+      seat.state = State::idle;
+      if (caller_sleeps_) {
+        const std::lock_guard<std::mutex> lock(mutex_);
+        finished_.notify_one();
+      }
     }
-  } catch (const std::bad_alloc&) {
-    // Helpers that were scheduled already use `body`, so the job must finish, with fewer of them.
+    std::fesetenv(&own);
   }
-  job->work(0);
-  job->wait();
+
+  void await_result(const Seat& seat) {
+    const auto done = [&] { return seat.state == State::idle; };
+    if (spin_until(done)) return;
+    const Clock::time_point start = Clock::now();
+    std::unique_lock<std::mutex> lock(mutex_);
+    caller_sleeps_ = true;
+    finished_.wait(lock, done);
+    caller_sleeps_ = false;
+    const Clock::time_point end = Clock::now();
+    slept_ += end - start;
+    contended = 4 * slept_ > end - created_;
+  }
+
+  std::vector<Seat> seats;  // By share; the first is the caller's, and stays empty.
+  std::atomic<bool> dismissed{false};
+  bool contended = false;
+
+ private:
+  bool await_offer(Seat& seat) {
+    if (spin_until([&] { return seat.state == State::offered || dismissed; })) return !dismissed;
+    seat.occupied = false;
+    // An offer made just now saw the seat occupied, and queued nobody.
+    return seat.state == State::offered && !seat.occupied.exchange(true);
+  }
+
+  std::fenv_t environment_;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::atomic<bool> caller_sleeps_{false};
+  const Clock::time_point created_ = Clock::now();
+  Clock::duration slept_{};
+};
+
+Pool::~Pool() {
+  if (crew_) crew_->dismissed = true;
+}
+
+bool Pool::contended() const { return crew_ && crew_->contended; }
+
+void Pool::run(int64_t shares, Function function, const void* body) const {
+  if (!crew_) crew_ = std::make_shared<Crew>(threads());
+  for (int64_t share = 1; share < shares; ++share) {
+    Seat& seat = crew_->seats[share];
+    seat.function = function;
+    seat.body = body;
+    seat.state = State::offered;
+    if (seat.occupied || seat.occupied.exchange(true)) continue;
+    try {
+      schedule([crew = crew_, share] { crew->help(share); });
+    } catch (const std::bad_alloc&) {
+      // Other helpers use `body` already, so carry on; this share is taken back below.
+    }
+  }
+  function(body, 0);
+  for (int64_t share = 1; share < shares; ++share) {
+    if (crew_->seats[share].change(State::offered, State::idle)) function(body, share);
+  }
+  for (int64_t share = 1; share < shares; ++share) crew_->await_result(crew_->seats[share]);
 }
 
 }  // namespace jaxops
