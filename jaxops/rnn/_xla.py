@@ -14,6 +14,7 @@ from jaxops.rnn._segments import backward_in_segments
 _GRADIENT_ROWS = 640
 
 _dot = functools.partial(jnp.matmul, precision="highest")
+_outer_sum = functools.partial(jnp.einsum, "tni,tnj->ij", precision="highest")
 
 
 def _keep(flags: jax.Array | None, value: jax.Array, otherwise: jax.Array | int = 0) -> jax.Array:
@@ -24,11 +25,6 @@ def _keep(flags: jax.Array | None, value: jax.Array, otherwise: jax.Array | int 
 def _reset(at: Arrays, h: jax.Array, c: jax.Array) -> tuple[jax.Array, jax.Array]:
     carries_on = ~at["resets"] if "resets" in at else None
     return _keep(carries_on, h), _keep(carries_on, c)
-
-
-def _outer_sum(left: jax.Array, right: jax.Array) -> jax.Array:
-    rows = left.shape[0] * left.shape[1]
-    return _dot(left.reshape(rows, left.shape[2]).T, right.reshape(rows, right.shape[2]))
 
 
 def _activate(z: jax.Array) -> jax.Array:

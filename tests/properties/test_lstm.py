@@ -1,0 +1,56 @@
+"""The native LSTM equals the xla one on generated problems."""
+
+import jax
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxops import lstm
+from tests.rnn.definition import random_problem
+
+TOLERANCES = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-2, "bfloat16": 1e-1}
+OPTIONS = ("reverse", "time_major", "recompute", "bias", "lengths", "mask", "resets")
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    sizes=st.tuples(
+        st.sampled_from([5, 1, 2, 0, 9, 70]),
+        st.sampled_from([3, 1, 0, 19, 50]),
+        st.sampled_from([3, 0, 1, 17, 97]),
+        st.sampled_from([7, 1, 16, 33, 130]),
+        st.sampled_from([None, None, 1, 21]),
+    ),
+    dtype=st.sampled_from(list(TOLERANCES)),
+    chosen=st.sets(st.sampled_from(OPTIONS)),
+    poison=st.sampled_from([None, np.nan, np.inf, -np.inf]),
+    seed=st.integers(0, 1000),
+)
+def check_agreement(sizes, dtype, chosen, poison, seed):
+    (params, x, state), _ = random_problem(*sizes, dtype=dtype, bias="bias" in chosen, seed=seed)
+    rng, (n, t) = np.random.default_rng(seed), sizes[:2]
+    if poison is not None and x.size:
+        x.flat[rng.integers(x.size)] = poison
+    x = x.swapaxes(0, 1) if "time_major" in chosen else x
+    flags = {"mask": rng.random(x.shape[:2]) < 0.7, "resets": rng.random(x.shape[:2]) < 0.2}
+    flags["lengths"] = rng.choice([-(2**31), -1, t // 2, t, 2**31 - 1], n)
+    flags = {name: value for name, value in flags.items() if name in chosen}
+    options = {name: name in chosen for name in OPTIONS[:3]}
+
+    def run(implementation, flags):
+        def forward(*inputs):
+            return lstm(*inputs, **flags, **options, implementation=implementation)
+
+        out, pull_back = jax.vjp(forward, params, x, state)
+        return jax.tree.leaves((out, pull_back(out)))
+
+    both = jax.jit(lambda flags: (run("native", flags), run("xla", flags)))(flags)
+    for got, want in zip(*both, strict=True):
+        assert got.dtype == want.dtype
+        got, want = (np.where(np.isfinite(a), np.float64(a), np.nan) for a in (got, want))
+        bound = TOLERANCES[dtype] * np.nanmax(np.abs(want), initial=1)
+        np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=True)
+
+
+def test_native_equals_xla(native, x64):
+    check_agreement()

@@ -1,0 +1,56 @@
+"""Each likely mistake gets a message that leads to the fix."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxops import LSTMParams, LSTMState, lstm, lstm_backward, lstm_step, rnn
+from tests.rnn.definition import random_problem
+
+(P, X, S), (DY, _) = random_problem(3, 7, 4, 5, dtype=np.float32)
+KEY = jax.random.key(0)
+
+VALUE_ERRORS = {
+    r"use lstm_step": lambda: lstm(P, X[:, 0]),
+    r"use lstm for a sequence": lambda: lstm_step(P, X, S),
+    r"state.h .*\(3, 5\), got \(4, 5\)": lambda: lstm(P, X, LSTMState(np.zeros((4, 5)), S.c)),
+    r"params.w .*\(20, 9\).*transposed": lambda: lstm(P._replace(w=P.w.T), X),
+    r"params.b .*transposed": lambda: lstm(LSTMParams(np.ones((16, 8)), np.ones(16)), X),
+    r"D = 4": lambda: lstm(P, X[..., :3]),
+    r"projection must have shape \(M, P\)": lambda: lstm(P._replace(projection=np.ones((2, 5))), X),
+    r"lengths .*0\.\.7, got 8": lambda: lstm(P, X, lengths=np.array([1, 8, 2])),
+    r"lengths .*got -1": lambda: lstm(P, X, lengths=jax.numpy.array([1, -1, 2])),
+    r"mask .*\(T, N\) = \(3, 7\)": lambda: lstm(P, X, mask=np.ones((7, 3), bool), time_major=True),
+    r"implementation must be one of": lambda: lstm(P, X, implementation="cudnn"),
+    r"dy must have shape": lambda: lstm_backward(P, X, S, DY, return_sequences=False),
+    r"needs key": lambda: rnn.stacked_lstm([(P,)], X, dropout=0.1),
+    r"dropout must be": lambda: rnn.stacked_lstm([(P,)], X, dropout=1.0, key=KEY),
+    r"layers\[1\]\[0\] takes 4 features": lambda: rnn.stacked_lstm([(P,), (P,)], X),
+    r"states must be nested": lambda: rnn.stacked_lstm([(P, P)], X, [S]),
+    r"hidden_size must be at least 1": lambda: rnn.init(KEY, 3, 0),
+}
+TYPE_ERRORS = {
+    r"x must have a floating-point dtype, got int32": lambda: lstm(P, X.astype(np.int32)),
+    r"params must be an LSTMParams": lambda: lstm(X, P),
+    r"use stacked_lstm": lambda: lstm([(P,)], X),
+    r"jnp.asarray\(x\)": lambda: lstm(P, X.tolist()),
+    r"lengths must have an integer dtype": lambda: lstm(P, X, lengths=np.ones(3)),
+    r"resets must have dtype bool": lambda: lstm(P, X, resets=np.ones((3, 7))),
+    r"state must be an LSTMState": lambda: lstm(P, X, S.h),
+    r"static_argnames": lambda: jax.jit(lstm)(P, X, reverse=True),
+    r"layers\[0\] is a LSTMParams": lambda: rnn.stacked_lstm([P], X),
+    r"no reverse": lambda: rnn.stacked_lstm([(P,)], X, reverse=True),
+    r"hidden_sizes must list": lambda: rnn.init_stacked(KEY, 3, 8),
+}
+
+
+@pytest.mark.parametrize("message", VALUE_ERRORS)
+def test_value_error(message):
+    with pytest.raises(ValueError, match=message):
+        VALUE_ERRORS[message]()
+
+
+@pytest.mark.parametrize("message", TYPE_ERRORS)
+def test_type_error(message):
+    with pytest.raises(TypeError, match=message):
+        TYPE_ERRORS[message]()
