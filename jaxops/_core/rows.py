@@ -20,7 +20,7 @@ from jaxops._core.op import Op, Shapes
 from jaxops._core.primitive import define
 from jaxops._core.row_rules import Rows
 from jaxops._core.sharding import Arrays, mesh_of
-from jaxops._core.table_op import TableOp, as_matrix, place, reshaped
+from jaxops._core.table_op import TableOp, place
 
 
 def checked_table(name: str, table: Any) -> Array:
@@ -177,11 +177,9 @@ class MergeRows(Op):
         }
 
     def native(self, operands: Arrays) -> Arrays:
-        matrices = {**operands, "values": as_matrix(operands["values"])}
         scratch = _native.scratch("jaxops_merge_rows_scratch", len(operands["indices"]))
-        results = {**self.shapes(matrices), "scratch": scratch}
-        out = _native.call("merge_rows", matrices, results, rows=self.rows)
-        return reshaped(out, self.shapes(operands))
+        results = {**self.shapes(operands), "scratch": scratch}
+        return _native.call("merge_rows", operands, results, rows=self.rows)
 
     def cost(self, operands: Shapes) -> Cost:
         return Cost(operands["values"].size)
@@ -229,10 +227,8 @@ class PutRows(TableOp):
 
     def native(self, operands: Arrays) -> Arrays:
         def kernel(local: Arrays) -> Arrays:
-            flat = {**local, **{name: as_matrix(local[name]) for name in ("table", "values")}}
             aliases = {"table": "table"}
-            out = _native.call("put_bfloat16_rows", flat, self.shapes(flat), aliases=aliases)
-            return reshaped(out, self.shapes(local))
+            return _native.call("put_bfloat16_rows", local, self.shapes(local), aliases=aliases)
 
         return self.on_row_shards(kernel, operands)
 

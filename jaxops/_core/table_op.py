@@ -1,12 +1,10 @@
 """The base class of ops that update tables where they lie, however they are split over devices."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._core.op import Op, Shapes
@@ -72,12 +70,3 @@ def place(array: jax.Array, spec: PartitionSpec, *neighbours: jax.Array) -> jax.
     mesh = mesh_of(map(jax.typeof, (array, *neighbours)))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.reshard(array, NamedSharding(mesh, spec))
-
-
-def as_matrix(array: jax.Array) -> jax.Array:
-    """(rows, width), as kernels see a table. A scalar is one row."""
-    return jnp.reshape(array, (math.prod(array.shape[:1]), math.prod(array.shape[1:])))
-
-
-def reshaped(arrays: Arrays, shapes: Mapping[str, Any]) -> Arrays:
-    return {name: arrays[name].reshape(x.shape) for name, x in shapes.items()}

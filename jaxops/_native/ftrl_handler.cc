@@ -15,29 +15,22 @@ Enum choice(const Call& call, std::string_view name) {
 }
 
 template <class T>
-T* in_place(const Call& call, std::string_view name, Shape shape) {
-  T* data = call.output<T>(name, shape);
-  require(call.input<T>(name, shape) == data, "the state must be updated in place");
-  return data;
-}
-
-template <class T>
 Ftrl<T> read_problem(const Call& call, int64_t gradient_rows) {
   const Buffer& w = call.operand("w");
-  const int64_t rows = w.dim(0), width = w.dim(1);
-  T* update = call.optional_output<T>("update", {gradient_rows, width});
+  const int64_t rows = rows_of(w), width = width_of(w);
+  const Buffer* update = call.find_result("update");
   return {choice<FtrlRule>(call, "rule"),
           choice<FtrlGroup>(call, "group"),
           call.integer("lazy") != 0,
           call.input<T>("hyper", {kFtrlHyperparameters}),
           rows,
           width,
-          call.input<T>("w", {rows, width}),
-          in_place<T>(call, "n", {rows, width}),
-          in_place<T>(call, "z", {rows, width}),
-          call.input<T>("g", {gradient_rows, width}),
-          update,
-          update ? nullptr : in_place<T>(call, "w", {rows, width})};
+          matrix<T>(w, rows, width),
+          in_place<T>(call, "n", rows, width),
+          in_place<T>(call, "z", rows, width),
+          matrix<T>(call.operand("g"), gradient_rows, width),
+          update ? matrix<T>(*update, gradient_rows, width) : nullptr,
+          update ? nullptr : in_place<T>(call, "w", rows, width)};
 }
 
 // Where the parts of a merge lie in scratch, in bytes. The hash table comes first.
@@ -53,7 +46,7 @@ struct MergeLayout {
 void dense(const Call& call) {
   const Buffer& w = call.operand("w");
   dispatch(w.dtype, [&](auto isa, auto zero) {
-    const auto problem = read_problem<decltype(zero)>(call, w.dim(0));
+    const auto problem = read_problem<decltype(zero)>(call, rows_of(w));
     require(!problem.lazy || problem.group != FtrlGroup::column, "columns cannot be lazy");
     ftrl_dense<decltype(isa)::value>(problem, call.pool());
   });

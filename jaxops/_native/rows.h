@@ -7,6 +7,33 @@
 
 namespace jaxops {
 
+// Tables of any rank are read as matrices, because XLA copies a donated buffer that is reshaped.
+inline int64_t rows_of(const Buffer& table) { return table.rank ? table.dims[0] : 1; }
+
+inline int64_t width_of(const Buffer& table) {
+  int64_t width = 1;
+  for (int64_t axis = 1; axis < table.rank; ++axis) width *= table.dims[axis];
+  return width;
+}
+
+template <class T>
+T* matrix(const Buffer& table, int64_t rows, int64_t width, DType dtype = kDTypeOf<T>) {
+  if (table.dtype != dtype || rows_of(table) != rows || width_of(table) != width) {
+    throw std::invalid_argument(std::string(table.name) + " has the wrong dtype or shape");
+  }
+  return static_cast<T*>(table.data);
+}
+
+// The result of this name, which must share its memory with the operand of this name.
+template <class T>
+T* in_place(const Call& call, std::string_view name, int64_t rows, int64_t width,
+            DType dtype = kDTypeOf<T>) {
+  T* data = matrix<T>(call.result(name), rows, width, dtype);
+  require(matrix<T>(call.operand(name), rows, width, dtype) == data || rows * width == 0,
+          "a table must be updated in place");
+  return data;
+}
+
 template <class Index>
 constexpr bool in_table(Index index, int64_t rows) {
   return static_cast<uint64_t>(static_cast<int64_t>(index)) < static_cast<uint64_t>(rows);

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 #include <limits>
 
 #include "rows.h"
@@ -9,7 +8,7 @@ namespace {
 
 void merge(const Call& call) {
   const Buffer& values = call.operand("values");
-  const int64_t picks = values.dim(0), width = values.dim(1), rows = call.integer("rows");
+  const int64_t picks = values.dim(0), width = width_of(values), rows = call.integer("rows");
   require(rows >= 0 && picks <= INT32_MAX, "too many indices, or a negative number of rows");
   const int64_t slots = std::min(picks, rows);
   dispatch(values.dtype, [&](auto isa, auto zero) {
@@ -22,9 +21,9 @@ void merge(const Call& call) {
           width,
           picks,
           call.input<Index>("indices", {picks}),
-          call.input<T>("values", {picks, width}),
+          matrix<T>(values, picks, width),
           call.output<Index>("unique", {slots}),
-          call.output<T>("sums", {slots, width}),
+          matrix<T>(call.result("sums"), slots, width),
           call.optional_output<int32_t>("slots", {picks}),
           static_cast<int32_t*>(call.scratch(merge_buckets(picks) * sizeof(int32_t)))};
       const int64_t found = merge_rows<decltype(isa)::value>(problem);
@@ -36,11 +35,10 @@ void merge(const Call& call) {
 
 void put_bfloat16(const Call& call) {
   const Buffer& table = call.result("table");
-  const int64_t rows = table.dim(0), width = table.dim(1), picks = call.operand("indices").dim(0);
-  auto* to = static_cast<uint16_t*>(table.checked_data(DType::bfloat16, {rows, width}));
-  const auto* from = static_cast<const uint16_t*>(
-      call.operand("values").checked_data(DType::bfloat16, {picks, width}));
-  require(call.operand("table").data == to, "table must be updated in place");
+  const int64_t rows = table.dim(0), width = width_of(table),
+                picks = call.operand("indices").dim(0);
+  auto* to = in_place<uint16_t>(call, "table", rows, width, DType::bfloat16);
+  const auto* from = matrix<uint16_t>(call.operand("values"), picks, width, DType::bfloat16);
   dispatch_index(call.operand("indices").dtype, [&](auto index) {
     const auto* indices = call.input<decltype(index)>("indices", {picks});
     for (int64_t pick = 0; pick < picks; ++pick) {
@@ -50,6 +48,10 @@ void put_bfloat16(const Call& call) {
   });
 }
 
+// Its result is its first operand, in place. All that it does is to be opaque to XLA.
+void after(const Call&) {}
+
+const KernelRegistration kAfter("after", after);
 const KernelRegistration kMerge("merge_rows", merge);
 const KernelRegistration kPut("put_bfloat16_rows", put_bfloat16);
 

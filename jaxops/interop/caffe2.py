@@ -79,9 +79,10 @@ def sparse_ftrl(
         IndexError: If a concrete index is past the end.
         ValueError: If shapes disagree, a hyper-parameter is negative, or a NumPy index needs x64.
     """
-    w, g = checked_table("w", w), checks.float_array("g", g)
+    w = checked_table("w", w)
     nz = _checked_state(nz, w)
     indices = checked_indices(indices, len(w))
+    g = checks.float_array("g", g)
     checks.check_shape("g", g, indices.shape + w.shape[1:], "indices.shape + w.shape[1:]")
     return _sparse_ftrl(w, nz, indices, g, _hyper(w, nz, alpha, beta, lambda1, lambda2))
 

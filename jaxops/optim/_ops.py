@@ -20,7 +20,7 @@ from jaxops._core.rows import (
     take_rows,
 )
 from jaxops._core.sharding import Arrays
-from jaxops._core.table_op import TableOp, as_matrix, reshaped
+from jaxops._core.table_op import TableOp
 from jaxops.optim._rule import GROUPS, RULES, Hyper, Rule, touched_rows
 
 DUPLICATES = ("sum", "sequential", "none")
@@ -42,19 +42,17 @@ class _FtrlOp(TableOp):
         return {"update": update, "n": n, "z": z}
 
     def _call(self, kernel: str, local: Arrays, scratch: Shapes, **attributes: int) -> Arrays:
-        flat = {k: x if k in ("indices", "hyper") else as_matrix(x) for k, x in local.items()}
-        results = self.shapes(flat)
-        out = _native.call(
+        results = self.shapes(local)
+        return _native.call(
             kernel,
-            flat,
+            local,
             {**results, **scratch},
-            aliases={name: name for name in results if name in flat},
+            aliases={name: name for name in results if name in local},
             rule=RULES.index(self.rule.name),
             group=GROUPS.index(self.rule.group),
             lazy=self.rule.lazy,
             **attributes,
         )
-        return reshaped(out, self.shapes(local))
 
 
 @define("ftrl")

@@ -77,6 +77,14 @@ class Interpreter:
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(v) for v in body.outvars]
 
+    def _nested(self, jaxpr: Any, inputs: Sequence[Value], site: Site) -> list[Value]:
+        """`run` inside another trace, whose tracers must not stay behind in the inputs."""
+        counts = [len(x.reads) for x in inputs]
+        results = self.run(jaxpr, inputs, site)
+        for x, count in zip(inputs, counts, strict=True):
+            del x.reads[count:]
+        return results
+
     def _apply(self, site: Site, operands: list[Value]) -> list[Value]:
         avals = [v.aval for v in (*site.eqn.invars, *site.eqn.outvars)]
         results = None
@@ -138,7 +146,9 @@ class Interpreter:
 
         def body(carry: list[jax.Array], slices: list[jax.Array]) -> tuple[Any, Any]:
             inner = [Value(x, family=old.family) for x, old in zip(carry, carries, strict=True)]
-            out = self.run(site.params["jaxpr"], [*constants, *inner, *map(Value, slices)], site)
+            out = self._nested(
+                site.params["jaxpr"], [*constants, *inner, *map(Value, slices)], site
+            )
             for old, seen, new in zip(carries, inner, out, strict=False):
                 old.is_looked_up |= seen.is_looked_up
                 old.family.join(new.family)
@@ -157,12 +167,12 @@ class Interpreter:
             return None
         index, *inputs = operands
         branches = site.params["branches"]
-        outcomes = [_rehearse(functools.partial(self.run, b, inputs, site)) for b in branches]
+        outcomes = [_rehearse(functools.partial(self._nested, b, inputs, site)) for b in branches]
         by_result = list(zip(*outcomes, strict=True))
         layouts = [_common_rows(values) for values in by_result]
 
         def take(branch: Any) -> list[Any]:
-            pairs = zip(self.run(branch, inputs, site), layouts, strict=True)
+            pairs = zip(self._nested(branch, inputs, site), layouts, strict=True)
             return [x.stored(site) if rows is None else _padded(x, rows) for x, rows in pairs]
 
         out = jax.lax.switch(index.array, [functools.partial(take, branch) for branch in branches])

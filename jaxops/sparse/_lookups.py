@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxops._core.rows import confined, flat_picks, merge_rows, replicated, signed
 from jaxops._core.sharding import vary_like
 from jaxops._core.table_op import place
+from jaxops.sparse._ordering import after
 from jaxops.sparse._values import Site, Value
 
 
@@ -21,7 +22,7 @@ def gather(site: Site, table: Value, indices: Value) -> Value:
     by_row = 0 in numbers.start_index_map and site.params["slice_sizes"][0] == 1
     starts = indices.whole(site)
     if not table.made_by or not by_row or numbers.operand_batching_dims or not starts.size:
-        return Value(site.bind(table.stored(site), starts))
+        return _read(site, table, starts)
     starts, column = replicated(signed(starts, rows)), numbers.start_index_map.index(0)
     ids = starts[..., column]
     picked = table.take(site, jnp.clip(ids, 0, rows - 1).ravel(), {})
@@ -37,7 +38,7 @@ def dynamic_slice(site: Site, table: Value, *starts: Value) -> Value:
     table.mark_looked_up()
     arrays = [start.array for start in starts]
     if not table.made_by or site.params["slice_sizes"][:1] != (1,):
-        return Value(site.bind(table.stored(site), *arrays))
+        return _read(site, table, *arrays)
     rows = table.shape[0]
     picked = table.take(site, jnp.clip(signed(jnp.reshape(arrays[0], 1), rows), 0, rows - 1), {})
     return Value(site.bind(picked, *arrays))  # The start is clamped to the one row.
@@ -46,7 +47,7 @@ def dynamic_slice(site: Site, table: Value, *starts: Value) -> Value:
 def static_slice(site: Site, table: Value) -> Value | None:
     if site.result.shape[:1] == table.shape[:1]:
         return None
-    return Value(site.bind(table.stored(site)))
+    return _read(site, table)
 
 
 def overwrite(site: Site, table: Value, *others: Value) -> Value:
@@ -125,6 +126,14 @@ def merged(site: Site, array: jax.Array, picks: Sequence[Sequence[jax.Array]]) -
     indices = jnp.concatenate([confined(ids, rows).astype(dtype) for ids, _ in picks])
     values = vary_like(jnp.concatenate([values for _, values in picks]), array)
     return Value(array, site, array.dtype.type(0), merge_rows(indices, values, rows), picks)
+
+
+def _read(site: Site, table: Value, *starts: jax.Array) -> Value:
+    out = site.bind(table.stored(site), *starts)
+    if not table.made_by and _is_float(table):
+        out = after(out)
+        table.reads.append(out)
+    return Value(out)
 
 
 def _collects_gradient(table: Value) -> bool:

@@ -13,6 +13,7 @@ from jaxops._core.rows import add_rows, find_rows, scatter_rows
 from jaxops._core.sharding import vary_like
 from jaxops._core.table_op import place
 from jaxops.sparse._lookups import merged
+from jaxops.sparse._ordering import after
 from jaxops.sparse._values import Recipe, Site, Value
 
 # Recipes are followed by recursion. No optimiser comes near this.
@@ -93,8 +94,9 @@ def add(site: Site, x: Value, y: Value) -> Value | None:
         return elementwise(site, x, y)
     if not y.rows:
         return x
+    indices, values = y.rows
     array = add_rows(
-        x.array, y.rows._replace(values=-y.rows.values) if site.name == "sub" else y.rows
+        x.array, Rows(after(indices, *x.reads), -values if site.name == "sub" else values)
     )
     if x.made_by:
         out = elementwise(site, x, y)
@@ -112,7 +114,7 @@ def unchanged(site: Site, x: Value, *others: Value) -> Value | None:
     array = site.bind(x.array)
     array = array[0] if site.eqn.primitive.multiple_results else array
     if not x.made_by:
-        return Value(array, rest=x.rest, recipe=Recipe([x], lambda _, rows: rows, 1))
+        return Value(array, rest=x.rest, recipe=Recipe([x], lambda _, rows: rows, 1), reads=x.reads)
     return _rowwise(site, array, [x], lambda _, rows: rows, x.rest)
 
 

@@ -101,6 +101,7 @@ class Value:
         picks: For a sum of gradients, the (indices, values) pairs before `rows` merged them.
         recipe: Set if the array is a row-wise function of others.
         is_looked_up: Whether a lookup reads it.
+        reads: What lookups have read from it, which has to happen before any update in place.
         overwritten_by: The equation that updates it in place.
     """
 
@@ -111,6 +112,7 @@ class Value:
     picks: Sequence[Sequence[jax.Array]] = ()
     recipe: Recipe | None = None
     is_looked_up: bool = False
+    reads: list[jax.Array] = dataclasses.field(default_factory=list)
     overwritten_by: Site | None = None
     family: Family = dataclasses.field(default_factory=Family)
 

@@ -55,7 +55,8 @@ CASES = {
 @pytest.mark.parametrize(("loss", "tx", "op"), CASES.values(), ids=CASES)
 def test_one_warning_names_the_table_and_results_are_right(loss, tx, op):
     step, arguments = make_step(loss, tx), (PARAMS, tx.init(PARAMS), IDS)
-    message = rf"^sparsify: params\['b'\] \(101, 3\) goes dense: ({op}) at .*(dense_tables|programs).py:\d+"
+    line = r".*(dense_tables|programs).py:\d+"
+    message = rf"^sparsify: params\['b'\] \(101, 3\) goes dense: ({op}) at {line}"
     with pytest.warns(sparse.DenseTableWarning, match=message) as caught:
         got = jax.jit(sparse.sparsify(step))(*arguments)
     assert len(caught) == 1
