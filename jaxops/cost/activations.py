@@ -57,8 +57,11 @@ def _activation(calls: list[Call]) -> str | None:
         if ops == {"sigmoid", "mul"} and len(calls) <= 3:
             return "gelu" if has_literal(calls, 1.702) else "silu"
         return "relu" if ops == {"compare", "mul"} and has_literal(calls[1:], 0) else None
+    products = [call for call in calls if call.op == "mul"]
     leaky = ({"compare", "mul", "select_n"}, {"max", "min", "mul", "add"})
     if (ops in leaky and has_literal(calls, 0)) or (last == "max" and ops == {"mul", "max"}):
+        if any(len(c.sources) + len(c.literals) != 2 or len(_arrays(c)) > 1 for c in products):
+            return None
         learned = any(v.leaves and v not in _arrays(c) for c in calls for v in c.sources)
         return "prelu" if learned else "leaky_relu"
     if last == "select_n" and has_literal(calls[1:], 0):
@@ -84,14 +87,22 @@ def rectifier(call: Call) -> None:
 def exponential(exp: Call) -> None:
     """Matches `exp(x - max(x)) / sum(...)` and `1 / (1 + exp(-x))`."""
     total = first_user(exp, "reduce_sum")
-    if total and (quotient := only_user(total, "div")) and quotient in exp.users:
-        claim("softmax", [*_shift(exp), exp, total, quotient])
-        return
+    if total and (quotient := only_user(total, "div")):
+        numerator = free_producer(quotient.main.inputs[0], exp, "exp")
+        if numerator and numerator.sources == exp.sources:
+            claim("softmax", [*_shift(exp), numerator, exp, total, quotient])
+            return
     negation, plus = only_producer(exp, "neg"), only_user(exp, "add")
     inverse = plus and only_user(plus, "div")
     if negation and plus and inverse and len(plus.sources) == len(inverse.sources) == 1:
         if has_literal([plus], 1) and inverse.main.inputs[0].root.literal == 1:
             claim("sigmoid", [negation, exp, plus, inverse])
+
+
+def log_softmax(logsumexp: Call) -> None:
+    difference = only_user(logsumexp, "sub")
+    if difference and difference.main.inputs[0].root in logsumexp.sources:
+        claim("log_softmax", [logsumexp, difference])
 
 
 def _shift(exp: Call) -> list[Call]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxops.cost import primitives
 from jaxops.cost.formulas import ACTIVATIONS, NORMS
-from jaxops.cost.graph import Node, Value, distinct, extent
+from jaxops.cost.graph import Node, Value, distinct, extent, is_float
 from jaxops.cost.sites import Mark
 
 _FUNCTIONS = {"_var": "var", "_std": "std", "_bernoulli": "bernoulli", "clip": "clip"}
@@ -108,8 +108,9 @@ def _runs(nodes: Sequence[Node], depth: int) -> Iterator[list[Node]]:
         marks, fused = node.site.marks, node.body.fused
         caller = fused or (marks[depth].caller if len(marks) > depth else node.site.frames)
         key = caller, node.stage.phase
-        # A Python loop calls from the same place again: an equal traceback, but a new object.
-        again = first and not fused and not node.free and _starts_again(node.entry, first)
+        again = first and not fused and not node.free and starts_again(node.entry, first)
+        if again and len(marks) > depth and marks[depth].kind == "pool":
+            again = node.primitive in primitives.WINDOWS  # An adaptive pool loops over its axes.
         if run and (key != current or again or not (caller or marks)):
             yield run
             run, first = [], None
@@ -121,14 +122,16 @@ def _runs(nodes: Sequence[Node], depth: int) -> Iterator[list[Node]]:
         yield run
 
 
-def _starts_again(entry: tuple[Any, Any], first: tuple[Any, Any]) -> bool:
+def starts_again(entry: tuple[Any, Any], first: tuple[Any, Any]) -> bool:
+    """A Python loop calls from the same place again: an equal traceback, but a new object."""
     return entry[1] == first[1] and (entry[1] is not first[1] or entry[0] is not first[0])
 
 
 def _is_more_than(mark: Mark, work: list[Node], depth: int) -> bool:
     """Whether a function that is named like a layer does work which that layer does not."""
+    allowed = primitives.WINDOWS if mark.kind == "pool" else _INDEXING
     for node in work:
-        if node.primitive not in primitives.LIGHT and node.primitive not in _INDEXING:
+        if node.primitive not in primitives.LIGHT and node.primitive not in allowed:
             return True
         if node.body.fused:
             return True
@@ -148,7 +151,7 @@ def _unnamed(run: list[Node]) -> Iterator[Call]:
             if main and ((heavy and is_heavy) or node.body.region is not main.body.region):
                 yield Call(part, main, _operation(main))
                 part, main, heavy = [], None, False
-            if main is None or is_heavy:
+            if main is None or is_heavy or not (heavy or is_float(main.eqn.outvars[0])):
                 main, heavy = node, is_heavy
         part.append(node)
     yield Call(part, main or part[0], main and _operation(main))

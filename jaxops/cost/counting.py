@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
-from jaxops._core.costs import Cost
+from jaxops._core.costs import COST_RULES, Cost
 from jaxops.cost import primitives
 from jaxops.cost.analysis import Analysis, Step
 from jaxops.cost.calls import Layer
-from jaxops.cost.formulas import FORMULAS
-from jaxops.cost.graph import Node, Value, distinct, extent, shape_of
+from jaxops.cost.formulas import FORMULAS, NORMS
+from jaxops.cost.graph import Node, Value, distinct, extent, is_float, shape_of
 from jaxops.cost.recognition import weight_operand
 
 Shape = tuple[int, ...]
@@ -22,22 +20,24 @@ class Counter:
     def __init__(self, analysis: Analysis) -> None:
         self.unknown: list[tuple[Step, Node]] = []
         self._step_of = {node: step for step in analysis.steps for node in step.work}
-        self._stored: set[Value] = set()  # Read by another step.
         self._passed_on: set[Value] = set()  # Read by another layer in the forward pass.
         self._shapes: dict[Layer, tuple[Shape, Shape]] = {}
+        self._transposed = {step.layer for step in analysis.steps if step.phase == "backward"}
         for node in analysis.graph.nodes:
             step, is_forward = self._step_of.get(node), node.stage.phase == "forward"
             for value in node.inputs:
                 if step and value.root.node and self._step_of.get(value.root.node) is not step:
-                    self._stored.add(value.root)
-                if is_forward and value.node and value.node.call is not node.call:
-                    is_own = value.node.call.layer is node.call.layer
-                    if not is_own:
+                    value.root.stored = True
+                if is_forward and value.node and (made := value.node.call) is not node.call:
+                    if made.layer is not node.call.layer or node.call.op is None:
                         self._passed_on.add(value)
 
     def cost(self, step: Step) -> Cost:
-        if step.layer.counting == "formula":
+        is_declared = step.layer.type in COST_RULES and len(step.layer.calls) == 1
+        if step.layer.counting == "formula" and not is_declared:
             return Cost(self._by_formula(step))
+        if step.layer.counting == "window":
+            return Cost(self._of_pool(step))
         flops = matmul_flops = 0
         for node in step.work:
             cost = self._of_equation(step, node)
@@ -57,14 +57,22 @@ class Counter:
             if not primitives.declared_rule(eqn):
                 flops = primitives.conv_flops(eqn, _backward_taps(node))
                 return Cost(flops, flops)
-        elif step.layer.counting == "window" and step.phase != "backward":
-            if not (name.startswith(("reduce_", "select_and")) and _reads_input(node)):
-                return Cost(0)
         elif step.layer.type == "embedding" and name in primitives.LIGHT and name != "add_any":
             return Cost(0)  # Checks of the indices.
         elif node.call in step.layer.biases and step.phase != "backward":
             return Cost(2 * primitives.size(eqn.outvars[0]))
         return primitives.cost_of(eqn)
+
+    def _of_pool(self, step: Step) -> int:
+        """Results times window, without the division of a mean. Its gradient costs the same."""
+        nodes = [node for call in step.layer.calls for node in call.nodes]
+        reductions = [n for n in nodes if n.primitive.startswith("reduce_") and _reads_input(n)]
+        flops = sum(cost.flops for n in reductions if (cost := primitives.cost_of(n.eqn)))
+        last = step.work[-1]
+        if step.phase == "backward" and reductions:  # A Jacobian has many cotangents.
+            inputs = sum(extent(node.eqn.invars[0]) for node in reductions)
+            flops *= max(extent(last.eqn.outvars[0]) // max(inputs, 1), 1)
+        return flops * last.body.region.repeats()
 
     def _by_formula(self, step: Step) -> int:
         formula = FORMULAS[step.layer.type]
@@ -72,19 +80,18 @@ class Counter:
             ((extent(v), n, v) for n in step.work for v in (*n.eqn.invars, *n.eqn.outvars)),
             key=lambda entry: entry[0],
         )
-        repeats = node.body.region.repeats()
+        elements = primitives.size(var) * node.body.region.repeats()
         if step.phase == "backward":
-            return formula.backward * primitives.size(var) * repeats
-        results = [v for v in self._results(step.layer) if _is_float(v)]
-        if node.stage.differentiated and len(results) > 1:
-            # In forward mode the tangents leave the layer too; each costs as much as a gradient.
-            primal, *others = results
-            tangents = [v for v in others if extent(v) >= extent(primal) > 0]
-            if tangents:
-                ratio = sum(map(extent, tangents)) // extent(primal)
-                elements = primitives.size(var) * extent(primal) // extent(tangents[-1])
-                return (formula.forward + ratio * formula.backward) * elements * repeats
-        return formula.forward * primitives.size(var) * repeats
+            return formula.backward * elements
+        if node.stage.differentiated and step.layer not in self._transposed:
+            # In forward mode tangents leave the layer too, and each costs as much as a gradient.
+            sizes = [extent(v) for v in self._results(step.layer) if is_float(v)]
+            if step.layer.type in NORMS:  # Running statistics are not tangents.
+                sizes = [n for n in sizes if n >= extent(_main_input(step.layer))]
+            if len(sizes) > 1 and max(sizes):
+                total = formula.forward * sizes[0] + formula.backward * sum(sizes[1:])
+                return elements * total // max(sizes)
+        return formula.forward * elements
 
     def bytes(self, step: Step) -> int:
         """What the step reads from and writes for others, as if it ran as one fused kernel."""
@@ -104,19 +111,19 @@ class Counter:
                 if is_outside and root.literal is None:
                     moved.setdefault(root, _bytes(value, var) * repeats)
             for value, var in zip(node.outputs, written, strict=True):
-                if value.returned or value in self._stored:
+                if value.stored:
                     moved[value] = _bytes(value, var) * repeats
         return sum(moved.values())
 
     def shapes(self, step: Step) -> tuple[Shape, Shape]:
         """The main input and output. A gradient flows the other way through the same layer."""
         layer = step.layer
-        if not layer.calls:
+        if not layer.calls or layer.type == "optimizer":
             return (), ()
         if layer not in self._shapes:
             results = self._results(layer) or layer.calls[-1].main.eqn.outvars
             output = shape_of(max(results, key=extent)) if results else ()
-            self._shapes[layer] = _input_shape(layer), output
+            self._shapes[layer] = shape_of(_main_input(layer)), _batch_first(layer) or output
         first, second = self._shapes[layer]
         is_derived = step.phase == "backward" and layer.calls[0].main.stage.phase != "backward"
         return (second, first) if is_derived else (first, second)
@@ -127,18 +134,18 @@ class Counter:
             for call in layer.calls
             for node in call.nodes
             for value, var in zip(node.outputs, node.eqn.outvars, strict=False)
-            if value in self._passed_on or (value.returned and not node.free)
+            if value in self._passed_on or value.returned
             if not (value.node and value.node.free and value.root.node is None)
         ]
 
 
-def _input_shape(layer: Layer) -> Shape:
+def _main_input(layer: Layer) -> Any:
+    """The largest array that a layer reads, weights aside; None if it reads none."""
     main = layer.calls[0].main
     if main.primitive in primitives.PRODUCTS and not main.body.fused:
-        is_swapped = main.primitive == "dot_general" and weight_operand(main) == 0
-        return shape_of(main.eqn.invars[is_swapped])
+        return main.eqn.invars[main.primitive == "dot_general" and weight_operand(main) == 0]
     members = set(layer.calls)
-    best, shape = (-1, -1), ()  # type: tuple[tuple[int, int], Shape]
+    best, found = (-1, -1), None
     for call in layer.calls:
         for node in call.nodes:
             for value, var in zip(node.inputs, node.eqn.invars, strict=False):
@@ -146,14 +153,25 @@ def _input_shape(layer: Layer) -> Shape:
                 if is_outside and value.root.literal is None:
                     rank = int(not value.leaves), distinct(value, var)
                     if rank > best:
-                        best, shape = rank, shape_of(var)
-    return shape
+                        best, found = rank, var
+    return found
+
+
+def _batch_first(layer: Layer) -> Shape | None:
+    """`vmap` of `w @ x` puts the features first, and transposes them back only later."""
+    main = layer.calls[0].main
+    if layer.type != "dense" or layer.biases or weight_operand(main) != 0:
+        return None
+    weight, x = map(shape_of, main.eqn.invars)
+    is_mapped = main.eqn.params["dimension_numbers"] == (((1,), (len(x) - 1,)), ((), ()))
+    return (*x[:-1], weight[0]) if is_mapped and len(weight) == 2 else None
 
 
 def _reads_input(node: Node) -> bool:
     """False for the second reduction of a pool, which only counts positions or ties."""
     source = node.inputs[0].root
-    return source.literal is None and not (source.node and source.node.call is node.call)
+    is_own = source.node is not None and source.node.call is node.call
+    return not node.free and source.literal is None and not is_own
 
 
 def _backward_taps(node: Node) -> int:
@@ -168,10 +186,6 @@ def _backward_taps(node: Node) -> int:
         view = view.inputs[0].node
     is_flipped = view is not None and view.primitive == "rev"
     return primitives.conv_taps(node.eqn, "input gradient" if is_flipped else "weight gradient")
-
-
-def _is_float(var: Any) -> bool:
-    return jnp.issubdtype(var.aval.dtype, jnp.inexact)
 
 
 def _bytes(value: Value, var: Any) -> int:

@@ -2,11 +2,11 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxops.cost import primitives
-from jaxops.cost.calls import Call, Layer, producer
+from jaxops.cost.calls import Call, Layer, producer, starts_again
 from jaxops.cost.graph import Node, Value
 
 
@@ -19,16 +19,42 @@ def trace_back(nodes: Sequence[Node], calls: Sequence[Call]) -> list[Node]:
     index = _Index(calls)
     orphans = []
     cursor, reached = len(calls), 0
-    for node in nodes:
-        if node.stage.phase == "forward":
-            cursor = reached = node.call.index
-        elif origin := index.origin(node, cursor, reached):
-            node.call = origin
-            if not node.free:
-                cursor = origin.index
+    for run in _runs(nodes):
+        if run[0].stage.phase == "forward":
+            cursor = reached = run[0].call.index
+        elif origin := index.origin(run, cursor, reached):
+            for node in run:
+                node.call = origin
+                cursor = cursor if node.free else origin.index
         else:
-            orphans.append(node)
+            orphans += run
     return orphans
+
+
+def _runs(nodes: Sequence[Node]) -> Iterator[list[Node]]:
+    """Stretches of equations that derive from one call. Forward equations come one by one."""
+    run: list[Node] = []
+    entries: dict[Any, tuple[Any, Any]] = {}
+    for node in nodes:
+        entry = node.entry
+        if run and (
+            not _is_alike(node, run[0])
+            or (not node.body.fused and starts_again(entry, entries.get(entry[1], entry)))
+        ):
+            yield run
+            run, entries = [], {}
+        run.append(node)
+        entries[entry[1]] = entry
+    if run:
+        yield run
+
+
+def _is_alike(node: Node, other: Node) -> bool:
+    if node.stage.phase != other.stage.phase or node.stage.phase == "forward":
+        return False
+    if node.body.fused or other.body.fused:
+        return node.body.fused is other.body.fused
+    return node.site.frames == other.site.frames and node.primitive not in primitives.PRODUCTS
 
 
 class _Index:
@@ -43,28 +69,27 @@ class _Index:
                 for value in call.sources:
                     self._readers[id(indices), value].append(call.index)
 
-    def origin(self, node: Node, cursor: int, reached: int) -> Call | None:
-        """`cursor` is the origin of the equation before, and `reached` the last forward call."""
-        indices = next(filter(None, map(self._places.get, _places(node))), None)
+    def origin(self, run: list[Node], cursor: int, reached: int) -> Call | None:
+        """`cursor` is the origin of the equations before, and `reached` the last forward call."""
+        indices = next(filter(None, map(self._places.get, _places(run[0]))), None)
         if not indices:
             return None
         if len(indices) == 1:
             return self._calls[indices[0]]
         readers, made = indices, -1
-        for value in node.inputs:
-            root = value.root
+        for root in (value.root for node in run for value in node.inputs):
             found = self._readers.get((id(indices), root))
             if found and (readers is indices or len(found) < len(readers)):
                 readers = found
             if root.node and root.node.call and root.node.stage.phase != "backward":
                 made = max(made, root.node.call.index)
-        # A product saves its operands; most other operations save their result.
-        light = node.primitive in primitives.LIGHT or node.free
-        after = bisect.bisect_left(indices, made if light else made + 1)
-        if made >= 0 and after < len(indices):
-            own = indices[after] == made
-            if own or (readers is indices and not node.free):
-                return self._calls[indices[after]]
+        # Products and recomputations read a call's operands; other derivatives also its results.
+        reads_operands = run[0].stage.phase == "recompute" or any(
+            node.primitive in primitives.PRODUCTS for node in run
+        )
+        after = bisect.bisect_left(indices, made + (reads_operands and not run[0].body.fused))
+        if made >= 0 and after < len(indices) and (indices[after] == made or readers is indices):
+            return self._calls[indices[after]]
         before = bisect.bisect_right(readers, cursor) or bisect.bisect_right(readers, reached)
         return self._calls[readers[before - 1]]
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxops.cost.sites import Frames, Site, Stage
@@ -41,11 +42,12 @@ class Value:
         fixed: Whether it is independent of the inputs.
         sliced: Whether it is only a part of its root.
         returned: Whether it is a result of the program, a loop step or a branch.
+        stored: Whether it, or a view of it, is returned or read by another row.
     """
 
     __slots__ = (
         *("node", "root", "leaves", "merged", "unbroadcast", "literal"),
-        *("fixed", "sliced", "returned", "live"),
+        *("fixed", "sliced", "returned", "stored", "live"),
     )
 
     def __init__(self, node: "Node | None" = None, fixed: bool = False) -> None:
@@ -56,7 +58,7 @@ class Value:
         self.unbroadcast: int | None = None
         self.literal: Any = None
         self.fixed = fixed
-        self.sliced = self.returned = self.live = False
+        self.sliced = self.returned = self.stored = self.live = False
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -151,7 +153,12 @@ class Graph:
 
 
 def shape_of(var: Any) -> tuple[int, ...]:
-    return getattr(var.aval, "shape", ())
+    return () if var is None else getattr(var.aval, "shape", ())
+
+
+def is_float(var: Any) -> bool:
+    dtype = getattr(var.aval, "dtype", None)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
 def extent(var: Any) -> int:

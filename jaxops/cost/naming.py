@@ -1,5 +1,6 @@
 """Names each layer after its module scope, its parameters, or the layers beside it."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -50,6 +51,10 @@ def _parameter_path(used: list[Leaf], below: Counter[Path]) -> Path:
         stems = {(*leaf.path[:-1], leaf.path[-1].rpartition("[")[0]) for leaf in used}
         if len(stems) == 1 and "[" in (stem := stems.pop())[-1]:
             return stem
+    if sum(leaf.size == main.size for leaf in used) > 1:  # Kernels that are joined into one.
+        common = tuple(os.path.commonprefix([leaf.path for leaf in used]))
+        if any(leaf.path[:-1] != main.path[:-1] for leaf in used) and common:
+            return common
     return main.path
 
 
@@ -67,14 +72,13 @@ def _enclosing_path(layer: Layer, beside: list[Layer], paths: dict[Layer, Path])
     Each frame that the neighbour is below their last common frame is one level of its path.
     """
     own = layer.calls[0].main.site.modules
-    best, path = -1, ()  # type: tuple[int, Path]
+    candidates: list[tuple[int, Path]] = [(-1, ())]
     for neighbour in beside:
         theirs = neighbour.calls[0].main.site.modules
         pairs = enumerate(zip(own, theirs, strict=False))
         shared = next((i for i, (a, b) in pairs if a != b), min(len(own), len(theirs)))
-        if shared > best:
-            best, path = shared, paths[neighbour][: -max(len(theirs) - shared - 1, 1)]
-    return path
+        candidates.append((shared, paths[neighbour][: -max(len(theirs) - shared - 1, 1)]))
+    return max(candidates, key=lambda found: (found[0], len(found[1])))[1]
 
 
 def _set_name(layer: Layer, scopes: Path, path: Path, root: str) -> None:

@@ -24,14 +24,24 @@ def normalisation(root: Call) -> None:
     calls = _statistics(scaling, full)
     if root not in calls or not (kind := _kind(calls, root, full)):
         return
-    last = scaling
+    claim(kind, _with_affine(calls, scaling))
+
+
+def scaled_standardisation(call: Call) -> None:
+    calls = _with_affine({call}, call)
+    if len(calls) > 1 and (kind := _by_axes([call])):
+        claim(kind, calls)
+
+
+def _with_affine(calls: set[Call], last: Call) -> set[Call]:
+    """Adds the learned scale and shift that follow `last`."""
     for op in ("mul", "add"):
         affine = only_user(last, op)
         others = [v for v in affine.sources if producer(v) is not last] if affine else []
         if affine and len(others) == 1 and _is_per_channel(others[0], affine, calls):
-            calls |= _statistics(affine, full, beyond=last)
+            calls = calls | _statistics(affine, affine.size, beyond=last)
             last = affine
-    claim(kind, calls)
+    return calls
 
 
 def _weights(call: Call) -> int:
@@ -81,13 +91,19 @@ def _kind(calls: set[Call], root: Call, full: int) -> str | None:
     if not moments:  # Running statistics.
         stored = root.main.inputs[0].fixed or any(c.op == "sub" for c in calls)
         return "batch_norm" if stored and root.size > 1 else None
-    sums = [n for call in moments for n in call.nodes if n.primitive == "reduce_sum"]
     averaged = any(n.primitive == "div" for call in moments for n in call.nodes)
     squared = any(call.op in ("var", "std") or _is_square(call) for call in calls)
-    if not (sums and averaged and squared):
+    if not (averaged and squared):
         return None
     if not any(call.op == "sub" and call.size == full for call in calls):
         return "rms_norm"
+    return _by_axes(moments)
+
+
+def _by_axes(moments: list[Call]) -> str | None:
+    sums = [node for call in moments for node in call.nodes if node.primitive == "reduce_sum"]
+    if not sums:
+        return None
     rank, axes = len(shape_of(sums[0].eqn.invars[0])), set(sums[0].eqn.params["axes"])
     if axes in ({rank - 1}, set(range(1, rank))):
         return "layer_norm"

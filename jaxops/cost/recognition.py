@@ -8,6 +8,8 @@ from jaxops.cost.formulas import FORMULAS
 from jaxops.cost.graph import Node, Value, shape_of
 from jaxops.cost.matching import claim, free_producer, only_user
 
+# Layers in their own right, unless the calls around them make a larger one.
+_PARTS = ("sigmoid", "standardize", "logsumexp")
 _SPATIAL_AXES = {3: [(1, 2)], 4: [(1, 2), (2, 3)], 5: [(1, 2, 3), (2, 3, 4)]}
 
 
@@ -15,7 +17,9 @@ def recognise(calls: list[Call]) -> None:
     """Gives a layer to every call that does work."""
     work = [call for call in calls if call.op and not call.layer]
     for call in work:
-        if call.named and call.op != "sigmoid":
+        if call.named and call.op == "pool":
+            _named_pool(call)
+        elif call.named and (call.main.body.fused or call.op not in _PARTS):
             by_formula = call.op in FORMULAS and not call.main.body.fused
             call.layer = Layer(str(call.op), [call], "formula" if by_formula else "equations")
     for matchers in (_COMPOSITE, _SIMPLE):
@@ -33,8 +37,9 @@ def attach_free_calls(calls: list[Call]) -> None:
     for call in reversed(calls):
         for node in call.nodes if call.layer else ():
             for value in node.inputs:
-                if value.node and value.node.call and value.node.call.layer is None:
-                    value.node.call.layer = call.layer
+                made = value.node
+                if made and made.call.layer is None and made.stage.phase == node.stage.phase:
+                    made.call.layer = call.layer
     previous = next((call.layer for call in calls if call.layer), None)
     for call in calls:
         previous = call.layer = call.layer or previous or Layer("copy", [call])
@@ -89,8 +94,6 @@ def _with_bias(kind: str, call: Call, features: int) -> None:
 
 
 def _pool(call: Call) -> None:
-    window = call.main.eqn.params["window_dimensions"]
-    spanned = sum(n != 1 for n in window)
     members = [call]
     if call.op == "reduce_window_sum" and (
         mean := only_user(call, "div") or only_user(call, "mul")
@@ -100,7 +103,22 @@ def _pool(call: Call) -> None:
         ]
         if len(mean.sources) == 1 + len(counts):  # Divided by a constant, or by the windows' sizes.
             members += [*counts, mean]
-    claim(f"pool{max(spanned, min(len(window) - 2, 2), 1)}d", members, counting="window")
+    claim(_pool_type(call.main), members, counting="window")
+
+
+def _pool_type(node: Node) -> str:
+    window = node.eqn.params["window_dimensions"]
+    return f"pool{sum(n != 1 for n in window) or max(len(window) - 2, 1)}d"
+
+
+def _named_pool(call: Call) -> None:
+    if windows := [node for node in call.nodes if node.primitive in primitives.WINDOWS]:
+        kind = _pool_type(windows[0])
+    else:  # An adaptive pool reduces one axis after the other.
+        before, after = call.nodes[0].eqn.invars[0], call.nodes[-1].eqn.outvars[0]
+        sizes = zip(shape_of(before), shape_of(after), strict=False)
+        kind = f"pool{max(sum(a != b for a, b in sizes), 1)}d"
+    claim(kind, [call], counting="window")
 
 
 def _global_pool(call: Call) -> None:
@@ -126,6 +144,8 @@ _COMPOSITE = {
     "gather": _gather,
     **dict.fromkeys(primitives.WINDOWS, _pool),
     **dict.fromkeys(("rsqrt", "sqrt", "pow", "std"), norms.normalisation),
+    "standardize": norms.scaled_standardisation,
+    "logsumexp": activations.log_softmax,
     "exp": activations.exponential,
     "bernoulli": activations.dropout,
     "random_bits": activations.dropout,

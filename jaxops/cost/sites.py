@@ -33,7 +33,9 @@ _KINDS = {kind.replace("_", ""): kind for kind in FORMULAS} | {
     "sigmoidbinarycrossentropy": "binary_cross_entropy",
 }
 # In a user's code these names too often stand for more than the one layer.
-_FRAMEWORK_KINDS = {"embed": "embedding", "embedding": "embedding"}
+_FRAMEWORK_KINDS = {"embed": "embedding", "embedding": "embedding"} | dict.fromkeys(
+    ("pool", "maxpool", "minpool", "avgpool", "adaptivepool"), "pool"
+)
 _LIBRARY_ONLY = {"embedding", "cross_entropy", "binary_cross_entropy", "standardize", "glu"}
 
 
@@ -122,11 +124,12 @@ def _classify(code: CodeType) -> tuple[_Role, str | None]:
     norm = _NORM_CLASS.search(name) if code.co_name == "__call__" else None
     kind = f"{norm[1]}_norm" if norm else _KINDS.get(name)
     if not _FRAMEWORK.search(file):
-        return _Role.MODULE, None if kind in _LIBRARY_ONLY else kind
+        role = _Role.PLUMBING if code.co_name.startswith("<") else _Role.MODULE
+        return role, None if kind in _LIBRARY_ONLY else kind
     if _OPTIMIZER.search(file):
         return _Role.OPTIMIZER, None
     is_module = code.co_name == "__call__" and _FRAMEWORK_LAYERS.search(file)
-    return _Role.MODULE if is_module else _Role.PLUMBING, kind or _FRAMEWORK_KINDS.get(name)
+    return _Role.MODULE if is_module else _Role.PLUMBING, kind or _FRAMEWORK_KINDS.get(re.sub(r"\dd$", "", name))
 
 
 def _plain_name(code: CodeType) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
@@ -23,25 +22,18 @@ from jaxops.cost.graph import (
     Value,
     distinct,
     extent,
+    is_float,
     shape_of,
 )
 from jaxops.cost.sites import SiteReader, Stage
 
-# Primitives that just call the jaxpr in the named parameter.
+# Primitives that just call a jaxpr, and the parameters in which they keep it.
 _CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "composite": "jaxpr",
-    "eval_jaxpr": "jaxpr",
-    "run_scoped": "jaxpr",
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "custom_partitioning": "call",
-    "linear_call": "callee",
+    *("jit", "remat2", "composite", "eval_jaxpr", "run_scoped", "call", "closed_call"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_partitioning"),
+    *("linear_call", "compute_on", "xla_metadata_call"),
 }
+_CALLEES = ("jaxpr", "call_jaxpr", "call", "callee")
 _NO_DEBUG_INFO = DebugInfo("summary", "equation", None, None)
 _SLICES = ("slice", "dynamic_slice", "split", "unstack")
 _PASSIVE_EFFECTS = ("NamedAxisEffect", "ReadEffect", "InternalMutableArrayEffect")
@@ -52,7 +44,7 @@ def flatten(jaxpr: Any, leaves: Sequence[Leaf], known: dict[int, Leaf]) -> Graph
     walker = _Walker(known)
     results = walker.walk(jaxpr, [_given(leaf) for leaf in leaves], Body(Region("program")))
     for value in results:
-        value.returned = value.root.returned = True
+        value.returned = value.root.stored = True
     _mark_live([*results, *walker.effects])
     for node in walker.graph.nodes:
         if node.live and len(node.outputs) > 1 and node.primitive in COST_RULES:
@@ -74,7 +66,7 @@ def _merge(*values: Value) -> Value:
 
 
 def _flow(value: Value, into: Value) -> None:
-    value.returned = value.root.returned = True
+    value.returned = value.root.stored = True
     into.merged += (value,)
 
 
@@ -124,7 +116,7 @@ class _Walker:
             return value
         if id(constant) not in self.graph.constants:
             leaf = self._known.get(id(constant))
-            if leaf is None and jnp.issubdtype(var.aval.dtype, jnp.inexact):
+            if leaf is None and is_float(var):
                 leaf = Leaf("constant", primitives.size(var))
             self.graph.constants[id(constant)] = _given(leaf) if leaf else Value(fixed=True)
         return self.graph.constants[id(constant)]
@@ -134,7 +126,8 @@ class _Walker:
         if name in COST_RULES:
             return self._record(node)
         if name in _CALLS:
-            return self._enter(node, node.eqn.params[_CALLS[name]], node.inputs)
+            for key in filter(node.eqn.params.__contains__, _CALLEES):
+                return self._enter(node, node.eqn.params[key], node.inputs)
         if name in primitives.IDENTITIES:
             return node.inputs
         if name in _STRUCTURES:
@@ -155,7 +148,7 @@ class _Walker:
             node.free = True
             node.outputs[0].leaves = tuple(leaf for value in inputs for leaf in value.leaves)
         else:
-            node.free = name in primitives.BOOKKEEPING or _is_index_arithmetic(node)
+            node.free = name in primitives.BOOKKEEPING or _is_scalar_chore(node)
         if eqn.effects and any(type(e).__name__ not in _PASSIVE_EFFECTS for e in eqn.effects):
             self.effects.append(Value(node))
         self.graph.nodes.append(node)
@@ -243,7 +236,7 @@ class _Walker:
         writes, self.effects = self.effects, outer
         for write in writes:
             for value in write.node.inputs if write.node else ():
-                value.root.returned = True
+                value.returned = value.root.stored = True
         return [_merge(*writes, *node.inputs) for _ in node.eqn.outvars]
 
     def _linear_solve(self, node: Node) -> list[Value]:
@@ -272,11 +265,14 @@ def _make_view(view: Value, node: Node) -> None:
         view.unbroadcast = distinct(source, node.eqn.invars[0])
 
 
-def _is_index_arithmetic(node: Node) -> bool:
+def _is_scalar_chore(node: Node) -> bool:
+    """Arithmetic on one index, or on literals alone."""
     eqn = node.eqn
     if node.primitive not in primitives.ELEMENTWISE or extent(eqn.outvars[0]) > 1:
         return False
-    return not any(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in eqn.invars)
+    if all(value.root.literal is not None for value in node.inputs):
+        return True
+    return not any(map(is_float, eqn.invars))
 
 
 def _branch_for_backend(platforms: Sequence[Sequence[str] | None]) -> int:

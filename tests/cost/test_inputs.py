@@ -1,0 +1,232 @@
+"""What `summary` takes, and how it finds and names the parameters."""
+
+import functools
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+from jaxops.cost import summary
+from tests.cost.models import Llama, abstract_variables, shaped, tokens
+
+W, X = shaped(8, 8), shaped(4, 8)
+
+
+def named(s):
+    return [(row.name, row.params) for row in s.rows if row.params]
+
+
+class Net(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.linear = nnx.Linear(8, 8, kernel_init=nnx.initializers.zeros, rngs=rngs)
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x, drop=True):
+        return self.dropout(self.norm(self.encode(x)), deterministic=not drop)
+
+    def encode(self, x):
+        return self.linear(x)
+
+
+def test_bools_and_strings_stay_static():
+    def f(params, x, y, *, train=False, mode="a"):
+        out = x @ params if train else x
+        return {"out": out @ params if mode == "b" else out, "y": y, "mode": mode}
+
+    counts = [
+        summary(f, W, X, 1.5, kwargs=kwargs).matmul_flops
+        for kwargs in (None, {"train": True}, {"train": True, "mode": "b"})
+    ]
+    assert counts == [0, 512, 1024]
+
+
+def test_a_jitted_function_keeps_its_static_integers():
+    power = jax.jit(lambda w, x, n: functools.reduce(jnp.dot, [w] * n, x), static_argnums=2)
+    assert summary(power, W, X, 3).matmul_flops == 3 * 512
+
+
+def test_the_users_error_comes_through():
+    def f(w, x):
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        summary(f, W, X)
+    with pytest.raises(TypeError, match="contracting dimensions"):
+        summary(lambda w, x: w @ x, W, X)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"param_argnums": 2}, ValueError, "param_argnums is 2, but there are 2"),
+        ({"param_argnums": "w"}, TypeError, "param_argnums must be an int"),
+        ({"while_trips": -1}, ValueError, "while_trips must not be negative"),
+        ({"while_trips": {"while": 1.5}}, TypeError, "while_trips must be an int"),
+        ({"kwargs": (1,)}, TypeError, "kwargs must be a dict"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        summary(lambda w, x: x @ w, W, X, **options)
+
+
+def test_parameters_in_the_place_of_the_function():
+    with pytest.raises(TypeError, match="fn must be a function or a callable module, got dict"):
+        summary({"w": W}, X)
+
+
+def test_param_argnums():
+    def f(x, first, second):
+        return x @ first["w"] @ second["w"]
+
+    args = X, {"w": W}, {"w": shaped(8, 2)}
+    assert named(summary(f, *args, param_argnums=(1, -1))) == [("first", 64), ("second", 16)]
+    assert named(summary(f, *args, param_argnums=2)) == [("w", 16)]
+    assert summary(f, *args, param_argnums=None).total_params == 0
+
+
+def test_nothing_is_compiled_and_the_model_is_untouched():
+    model, x = Net(), np.ones((4, 8), np.float32)
+    before = jax.tree.leaves(nnx.state(model))
+    compiled = []
+
+    def listen(event, *_, **__):
+        compiled.extend([event] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        s = summary(model, x)
+        assert not compiled
+        jax.jit(lambda x: x + 1)(x)
+        assert compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert all(a is b for a, b in zip(before, jax.tree.leaves(nnx.state(model)), strict=True))
+    assert (named(s), s.total_state) == ([("linear", 72), ("norm", 16)], 16)
+
+
+def test_nnx_in_every_form():
+    model = nnx.eval_shape(Net)
+    structure, state = nnx.split(model)
+    forms = [
+        (model, X),
+        (model.__call__, X),
+        (functools.partial(model, drop=False), X),
+        (lambda model, x: model(x), model, X),
+        (lambda state, x: nnx.merge(structure, state)(x), state, X),
+    ]
+    for form in forms:
+        s = summary(*form)
+        assert (named(s), s.total_state) == ([("linear", 72), ("norm", 16)], 16)
+    rows = summary(model.encode, X).rows
+    assert [(row.type, row.notes) for row in rows] == [("dense", ()), *[("parameter", ("unused",))] * 2]
+
+
+def test_an_nnx_step_that_updates_in_place():
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: model(x).sum())(model))
+
+    model = nnx.eval_shape(Net)
+    optimizer = nnx.eval_shape(lambda m: nnx.Optimizer(m, optax.adam(0.1), wrt=nnx.Param), model)
+    s = summary(step, model, optimizer, X)
+    assert (s.total_params, s.matmul_flops, s.rows[-1].type) == (88, 1024, "optimizer")
+
+
+def test_equinox_in_every_form():
+    model = eqx.nn.MLP(8, 8, 8, 1, key=jax.random.key(0))
+    abstract = eqx.filter_eval_shape(lambda: model)
+    forms = [
+        (model, shaped(8)),
+        (abstract, shaped(8)),
+        (abstract.__call__, shaped(8)),
+        (jax.vmap(model), X),
+        (eqx.filter_vmap(abstract), X),
+        (eqx.filter_jit(model), shaped(8)),
+        (eqx.filter_grad(lambda model, x: jax.vmap(model)(x).sum()), abstract, X),
+    ]
+    for form in forms:
+        s = summary(*form)
+        assert (named(s), s.closed_over) == ([("layers[0]", 72), ("layers[1]", 72)], 0)
+
+
+def test_equinox_state():
+    make = eqx.nn.make_with_state(eqx.nn.BatchNorm)
+    model, state = eqx.filter_eval_shape(make, 8, "batch", inference=True, mode="ema")
+    s = summary(model, shaped(8, 3), state)
+    assert (s.total_params, s.total_state) == (16, 16)
+
+
+def test_a_train_state_holds_more_than_parameters():
+    model = nn.Dense(2, kernel_init=nn.with_partitioning(nn.initializers.zeros, (None, "model")))
+    create = functools.partial(TrainState.create, apply_fn=model.apply, tx=optax.adam(0.1))
+    state = jax.eval_shape(create, params=abstract_variables(model, X))
+
+    def step(state, x):
+        return state.apply_gradients(grads=jax.grad(lambda p: model.apply(p, x).sum())(state.params))
+
+    s = summary(step, state, X)
+    assert (named(s), s.total_state) == ([("Dense", 18)], 0)
+
+
+def test_a_tied_embedding_counts_once():
+    def f(params, ids):
+        return params["in"][ids] @ params.get("out", params["in"]).T
+
+    table = np.zeros((1000, 64), np.float32)
+    for params in ({"in": table}, {"in": table, "out": table}):
+        s = summary(f, params, tokens(16))
+        assert (s.total_params, s.matmul_flops) == (64_000, 2_048_000)
+        assert [(row.params, row.notes) for row in s.rows] == [(64_000, ("tied",)), (0, ("tied",))]
+    equal_shapes = dict.fromkeys(("in", "out"), shaped(1000, 64))
+    assert summary(f, equal_shapes, tokens(16)).total_params == 128_000
+
+
+def test_one_jitted_block_with_different_weights():
+    block = jax.jit(lambda p, x: jax.nn.relu(x @ p["w"]))
+
+    def loss(params, x):
+        return functools.reduce(lambda x, p: block(p, x), params["blocks"], x).sum()
+
+    s = summary(jax.grad(loss, (0, 1)), {"blocks": [{"w": W}] * 3}, X)
+    assert named(s) == [(f"blocks[{i}]", 64) for i in range(3)]
+    gradients = [(row.name, row.flops) for row in s.rows if row.type == "dense_grad"]
+    assert gradients == [(f"blocks[{i}]", 1024) for i in (2, 1, 0)]
+
+
+def test_closed_over_weights_are_reported():
+    w = np.ones((8, 8), np.float32)
+    for fn in (lambda x: x @ w @ w, jax.jit(lambda x: x @ w @ w)):
+        s = summary(fn, X, param_argnums=None)
+        assert (s.total_params, s.closed_over, s.rows[0].type) == (0, 64, "dense")
+        assert "Closed-over arrays, not counted as parameters: 64" in str(s)
+
+
+def test_a_jaxpr():
+    def f(variables, x):
+        return x @ variables["params"]["fc"]["w"] - variables["batch_stats"]["mean"]
+
+    args = {"params": {"fc": {"w": W}}, "batch_stats": {"mean": shaped(8)}}, X
+    jaxpr = jax.make_jaxpr(f)(*args)
+    for form in [(jaxpr,), (jaxpr.jaxpr,), (jaxpr, *args), (jax.jit(f).trace(*args),)]:
+        s = summary(*form)
+        assert (named(s), s.total_state, s.total_flops) == ([("fc", 64)], 8, 512 + 32)
+    with pytest.raises(ValueError, match="the jaxpr takes 3 arrays, but args holds 1"):
+        summary(jaxpr, X)
+
+
+def test_seventy_billion_parameters_fit_a_screen():
+    s = summary(nnx.eval_shape(Llama), tokens(1, 2048))
+    assert s.total_params == 70_553_706_496  # As published for Llama 3 70B.
+    assert len(str(s).splitlines()) < 35
+    assert " x 80 |" in str(s)
+    names = [row.name for row in s.group_by("name", depth=1).rows]
+    assert names == ["embed", *(f"blocks[{i}]" for i in range(80)), "norm", "head"]
