@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxops.interop._keras_ftrl import ftrl
 from jaxops.interop._lstm_layout import exportable, from_ifgo, to_ifgo, weight
 from jaxops.rnn import LSTMParams
 from jaxops.rnn._params import Layers
 
-__all__ = ["export_lstm", "import_lstm"]
+__all__ = ["export_lstm", "ftrl", "import_lstm"]
 
 _NAMES = ("kernel", "recurrent_kernel", "bias")
 

@@ -15,3 +15,6 @@ __all__ = [
     "stacked_lstm",
     "zero_state",
 ]
+
+# Pickles record the module, and must outlive the private ones.
+LSTMParams.__module__ = LSTMState.__module__ = __name__
