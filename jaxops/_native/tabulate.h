@@ -28,13 +28,21 @@ struct Problem {
   const T* scale;              // (atoms, slots, width)
   const T* dy;                 // (atoms, channels, width)
   const T* weights[kTerms];    // (atoms, slots, channels), by order of derivative
+  const T* dx;                 // (atoms, slots); dx times em stands in for weights[1]
+  const T* em;                 // (atoms, slots, channels)
+};
+
+template <class T>
+struct Projections {
+  T* weights[kTerms];  // (atoms, slots, channels)
+  T* dx;               // (atoms, slots); weights[1] dotted with em
 };
 
 template <Isa, class T>
 void contract(const Problem<T>& problem, T* out, const Pool& pool);
 
 template <Isa, class T>
-void project(const Problem<T>& problem, T* const (&out)[kTerms], const Pool& pool);
+void project(const Problem<T>& problem, const Projections<T>& out, const Pool& pool);
 
 template <Isa, class T>
 void expand(const Problem<T>& problem, T* out, const Pool& pool);

@@ -5,21 +5,22 @@ namespace jaxops::tabulate {
 namespace {
 
 template <int K, class T>
-void expand_slot(const Problem<T>& p, const Runs<T>& runs, int run, int64_t atom, int64_t slot,
-                 T* out) {
+void expand_slot(const Problem<T>& p, const Tile<T>& tile, int slot, int64_t atom, T* out) {
   const int64_t width = p.width, channels = p.channels;
-  const T* row = runs.row[run];
+  const T* const row[] = {tile.row(slot)};
   const T* dy = p.dy ? p.dy + atom * channels * width : nullptr;
-  const Vec<T> t = splat(runs.t[run]);
-  const bool outside = runs.outside(run);
+  const Vec<T> t[] = {splat(tile.t(slot))};
+  const bool outside = tile.outside(slot);
   const T* weights[K];
-  for (int k = 0; k < K; ++k) weights[k] = p.weights[k] ? p.weights[k] + slot * channels : nullptr;
+  for (int k = 0; k < K; ++k)
+    weights[k] = p.weights[k] ? p.weights[k] + (tile.first + slot) * channels : nullptr;
 
   for_each_vector<T>(width, [&](int64_t m, int64_t lanes) JAXOPS_INLINE_LAMBDA {
-    Vec<T> g[K], sum{};
-    taylor<K>(row + m, width, lanes, t, g);
+    Vec<T> coefficients[1][K], sum{};
+    taylor(row, width, m, lanes, t, coefficients);
+    auto& g = coefficients[0];
     if constexpr (K > 1) {
-      if (outside) g[0] += runs.overshoot(run) * g[1];
+      if (outside) g[0] += tile.overshoot(slot) * g[1];
     }
     JAXOPS_UNROLL
     for (int k = 0; k < K; ++k) {
@@ -38,14 +39,15 @@ void expand_slot(const Problem<T>& p, const Runs<T>& runs, int run, int64_t atom
 
 template <Isa, class T>
 void expand(const Problem<T>& p, T* out, const Pool& pool) {
-  parallel_tiles(p, pool, [&](int64_t atom, int64_t first, int size) {
-    if (p.mask) std::fill_n(out + first * p.width, size * p.width, T{});
-    Runs<T> runs;
-    runs.locate(p, first, size, /*share_lookups=*/false);
-    with_orders(p.weights, runs.any_outside, [&](auto orders) {
-      for (int run = 0; run < runs.count; ++run) {
-        const int64_t slot = first + runs.begin[run];
-        expand_slot<orders()>(p, runs, run, atom, slot, out + slot * p.width);
+  parallel_tiles(p, pool, [&](int64_t atom, const Tile<T>& tile) {
+    with_orders(p.weights, tile.any_outside, [&](auto orders) {
+      for (int slot = 0; slot < tile.size; ++slot) {
+        T* to = out + (tile.first + slot) * p.width;
+        if (tile.masked(slot)) {
+          std::fill_n(to, p.width, T{});
+        } else {
+          expand_slot<orders()>(p, tile, slot, atom, to);
+        }
       }
     });
   });

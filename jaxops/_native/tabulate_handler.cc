@@ -1,3 +1,7 @@
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include <cstring>
 
 #include "call.h"
@@ -8,6 +12,19 @@ namespace {
 
 constexpr const char* kWeightNames[kTerms] = {"w0", "w1", "w2", "w3", "w4", "w5"};
 constexpr int64_t kMaxRows = 1 << 24;  // Row numbers are exact in float32.
+
+// XLA maps each large result afresh, and faulting it in by small pages costs as much as the kernel.
+template <class T>
+T* on_huge_pages(T* data, [[maybe_unused]] int64_t count) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kPage = 1 << 21;
+  const auto first = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = (first + kPage - 1) / kPage * kPage;
+  const uintptr_t end = (first + count * sizeof(T)) / kPage * kPage;
+  if (data && begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+  return data;
+}
 
 template <class T>
 Segment<T> read_segment(const Call& call, int index, int64_t rows) {
@@ -31,7 +48,7 @@ Problem<T> read_problem(const Call& call) {
   p.rows = coefficients.dim(1);
   p.width = coefficients.dim(3);
   require(p.tables > 0 && p.rows > 0 && p.width > 0, "coefficients is empty");
-  require(p.rows <= kMaxRows, "coefficients has too many rows");
+  require(p.rows <= kMaxRows && p.tables <= INT32_MAX / p.rows, "coefficients has too many rows");
   p.below = read_segment<T>(call, 0, p.rows);
   p.fine = read_segment<T>(call, 1, p.rows);
   p.above = read_segment<T>(call, 2, p.rows);
@@ -41,6 +58,10 @@ Problem<T> read_problem(const Call& call) {
   p.table_index = call.optional_input<int32_t>("table_index", {p.atoms, p.slots});
   p.scale = call.optional_input<T>("scale", {p.atoms, p.slots, p.width});
   p.dy = call.optional_input<T>("dy", {p.atoms, p.channels, p.width});
+  p.dx = call.optional_input<T>("dx", {p.atoms, p.slots});
+  const bool needs_em = call.find_operand("dx") || call.find_result("dx");
+  p.em = needs_em ? call.input<T>("em", {p.atoms, p.slots, p.channels}) : nullptr;
+  require(!call.find_operand("dx") || !call.find_operand("w1"), "dx and w1 exclude each other");
   for (int k = 0; k < kTerms; ++k) {
     p.weights[k] = call.optional_input<T>(kWeightNames[k], {p.atoms, p.slots, p.channels});
   }
@@ -61,7 +82,8 @@ const KernelRegistration kContract("tabulate_contract", [](const Call& call) {
   dispatch(call.operand("x").dtype, [&](auto isa, auto zero) {
     using T = decltype(zero);
     const Problem<T> p = read_problem<T>(call);
-    contract<isa(), T>(p, call.output<T>("dy", {p.atoms, p.channels, p.width}), call.pool());
+    T* out = call.output<T>("dy", {p.atoms, p.channels, p.width});
+    contract<isa(), T>(p, on_huge_pages(out, p.atoms * p.channels * p.width), call.pool());
   });
 });
 
@@ -69,10 +91,13 @@ const KernelRegistration kProject("tabulate_project", [](const Call& call) {
   dispatch(call.operand("x").dtype, [&](auto isa, auto zero) {
     using T = decltype(zero);
     const Problem<T> p = read_problem<T>(call);
-    T* out[kTerms];
+    Projections<T> out;
+    out.dx = call.optional_output<T>("dx", {p.atoms, p.slots});
     for (int k = 0; k < kTerms; ++k) {
-      out[k] = call.optional_output<T>(kWeightNames[k], {p.atoms, p.slots, p.channels});
+      out.weights[k] = call.optional_output<T>(kWeightNames[k], {p.atoms, p.slots, p.channels});
+      on_huge_pages(out.weights[k], p.atoms * p.slots * p.channels);
     }
+    on_huge_pages(out.dx, p.atoms * p.slots);
     project<isa(), T>(merge_atoms_without_dy(call, p), out, call.pool());
   });
 });
@@ -82,6 +107,7 @@ const KernelRegistration kExpand("tabulate_expand", [](const Call& call) {
     using T = decltype(zero);
     const Problem<T> p = read_problem<T>(call);
     T* out = call.output<T>("scale", {p.atoms, p.slots, p.width});
+    on_huge_pages(out, p.atoms * p.slots * p.width);
     expand<isa(), T>(merge_atoms_without_dy(call, p), out, call.pool());
   });
 });

@@ -46,19 +46,17 @@ JAXOPS_INLINE Quad<T> add_quads(typename VectorOf<T, bytes>::type v) {
   }
 }
 
-// to[c] = factor times the sum of the lanes of v[c].
+// to[c] = the sum of the lanes of v[c].
 template <class T, int C>
-JAXOPS_INLINE void store_lane_sums(T* to, const Vec<T> (&v)[C], T factor) {
+JAXOPS_INLINE void store_lane_sums(Channels<T, C>& to, const Vec<T> (&v)[C]) {
   if constexpr (C == 1) {
-    *to = sum_lanes<T>(v[0]) * factor;
+    to[0] = sum_lanes<T>(v[0]);
+  } else if constexpr (kQuadLanes<T> == 4) {
+    to = add_quads<T>(add_pairs<T>(add_pairs<T>(v[0], v[1]), add_pairs<T>(v[2], v[3])));
   } else {
-    JAXOPS_UNROLL
-    for (int c = 0; c < C; c += kQuadLanes<T>) {
-      Vec<T> mixed = add_pairs<T>(v[c], v[c + 1]);
-      if constexpr (kQuadLanes<T> == 4) mixed = add_pairs<T>(mixed, add_pairs<T>(v[2], v[3]));
-      const Quad<T> sums = add_quads<T>(mixed) * factor;
-      std::memcpy(to + c, &sums, sizeof sums);
-    }
+    const Quad<T> low = add_quads<T>(add_pairs<T>(v[0], v[1]));
+    const Quad<T> high = add_quads<T>(add_pairs<T>(v[2], v[3]));
+    to = Channels<T, C>{low[0], low[1], high[0], high[1]};
   }
 }
 
@@ -66,124 +64,162 @@ JAXOPS_INLINE void store_lane_sums(T* to, const Vec<T> (&v)[C], T factor) {
 template <class T, int K, int C>
 class Projection {
  public:
-  Projection(const Problem<T>& p, const Runs<T>& runs, int64_t first_slot)
-      : p_(p), runs_(runs), first_slot_(first_slot) {}
+  Projection(const Problem<T>& p, const Tile<T>& tile) : p_(p), tile_(tile) {}
 
-  void run(int64_t atom, int64_t first_channel, int channels, T* const (&out)[kTerms]) {
+  void run(int64_t atom, int64_t first_channel, int channels, const Projections<T>& out) {
     for (int c = 0; c < C; ++c) {
       const int64_t channel = first_channel + std::min(c, channels - 1);
       dy_[c] = p_.dy ? p_.dy + (atom * p_.channels + channel) * p_.width : nullptr;
     }
-    p_.scale ? dot_all_runs<true>() : dot_all_runs<false>();
-    if (runs_.any_outside) continue_linearly();
-    for (int k = 0; k < K; ++k) {
-      if (!out[k]) continue;
-      T* to = out[k] + first_slot_ * p_.channels + first_channel;
-      channels == C ? copy_to_slots(k, to, C) : copy_to_slots(k, to, channels);
-    }
+    if (p_.mask) std::memset(dots_, 0, sizeof dots_);
+    p_.scale ? dot_singles<true>() : dot_singles<false>();
+    dot_runs();
+    if (tile_.any_outside) continue_linearly();
+    channels == C ? write(first_channel, C, out) : write(first_channel, channels, out);
   }
 
  private:
-  // As many runs at once as leave registers for their t and sums; they share the loads of dy.
-  static constexpr int kGroup = std::clamp((kRegisters - C - K - 1) / (1 + K * C), 1, 4);
+  using PerChannel = Channels<T, C>;
 
   template <bool scaled>
-  void dot_all_runs() {
-    int run = 0;
-    for (; run + kGroup <= runs_.count; run += kGroup) dot_runs<kGroup, scaled>(run);
-    for (; run < runs_.count; ++run) dot_runs<1, scaled>(run);
+  __attribute__((noinline)) void dot_singles() {
+    constexpr int N = kSinglesAtOnce<K, C>;  // They share the loads of dy.
+    const int *slot = tile_.singles, *end = slot + tile_.single_count;
+    for (; end - slot >= N; slot += N) dot_slots<N, scaled>(slot);
+    for (; slot < end; ++slot) dot_slots<1, scaled>(slot);
   }
 
   template <int N, bool scaled>
-  JAXOPS_INLINE void dot_runs(int first) {
+  JAXOPS_INLINE void dot_slots(const int* slots) {
     const int64_t width = p_.width;
     const T *row[N], *scale[N];
-    Vec<T> t[N], sum[N][K][C];
+    Vec<T> t[N], sum[N * K][C];
     JAXOPS_UNROLL
     for (int i = 0; i < N; ++i) {
-      row[i] = runs_.row[first + i];
-      scale[i] = scaled ? p_.scale + (first_slot_ + runs_.begin[first + i]) * width : nullptr;
-      t[i] = splat(runs_.t[first + i]);
-      JAXOPS_UNROLL
-      for (int j = 0; j < K * C; ++j) sum[i][j / C][j % C] = Vec<T>{};
+      row[i] = tile_.row(slots[i]);
+      scale[i] = scaled ? p_.scale + (tile_.first + slots[i]) * width : nullptr;
+      t[i] = splat(tile_.t(slots[i]));
     }
-    for_each_vector<T>(width, [&](int64_t m, int64_t lanes) JAXOPS_INLINE_LAMBDA {
+    dot_with_dy(sum, [&](int64_t m, int64_t lanes, const Vec<T>* dy) JAXOPS_INLINE_LAMBDA {
+      Vec<T> g[N][K];
+      taylor(row, width, m, lanes, t, g);
+      JAXOPS_UNROLL
+      for (int j = 0; j < N * K; ++j) {
+        const int i = j % N, k = j / N;
+        add(dy, scaled ? g[i][k] * load_first(scale[i] + m, lanes) : g[i][k], sum[i * K + k]);
+      }
+    });
+    JAXOPS_UNROLL
+    for (int i = 0; i < N * K; ++i) store_lane_sums<T, C>(dots_[i % K][slots[i / K]], sum[i]);
+  }
+
+  // Dots the row's coefficients with dy, which leaves one quintic per channel for the whole run.
+  __attribute__((noinline)) void dot_runs() {
+    constexpr int N = kTermsAtOnce<C>;
+    const int64_t width = p_.width;
+    for (int run = 0; run < tile_.run_count; ++run) {
+      const int begin = tile_.run_first[run], end = tile_.run_last[run] + 1;
+      PerChannel terms[kTerms];
+      for (int first = 0; first < kTerms; first += N) {
+        const T* row = tile_.row(begin) + first * width;
+        Vec<T> sum[N][C];
+        dot_with_dy(sum, [&](int64_t m, int64_t lanes, const Vec<T>* dy) JAXOPS_INLINE_LAMBDA {
+          JAXOPS_UNROLL
+          for (int p = 0; p < N; ++p) add(dy, load_first(row + p * width + m, lanes), sum[p]);
+        });
+        JAXOPS_UNROLL
+        for (int p = 0; p < N; ++p) store_lane_sums<T, C>(terms[first + p], sum[p]);
+      }
+      for (int slot = begin; slot < end; ++slot) {
+        PerChannel g[1][K];
+        const T t[] = {tile_.t(slot)};
+        taylor([&](int, int p, PerChannel& to) { to = terms[p]; }, t, g);
+        JAXOPS_UNROLL
+        for (int k = 0; k < K; ++k) dots_[k][slot] = g[0][k];
+      }
+    }
+  }
+
+  // Clears `sum`, then calls body(column, lanes, dy) with each vector of every channel of dy.
+  template <int N, class Body>
+  JAXOPS_INLINE void dot_with_dy(Vec<T> (&sum)[N][C], const Body& body) {
+    JAXOPS_UNROLL
+    for (int i = 0; i < N * C; ++i) sum[i / C][i % C] = Vec<T>{};
+    for_each_vector<T>(p_.width, [&](int64_t m, int64_t lanes) JAXOPS_INLINE_LAMBDA {
       Vec<T> dy[C];
       JAXOPS_UNROLL
       for (int c = 0; c < C; ++c) {
         dy[c] = C > 1 || dy_[c] ? load_first(dy_[c] + m, lanes) : splat<T>(1);
       }
-      JAXOPS_UNROLL
-      for (int i = 0; i < N; ++i) {
-        Vec<T> g[K];
-        taylor<K>(row[i] + m, width, lanes, t[i], g);
-        JAXOPS_UNROLL
-        for (int k = 0; k < K; ++k) {
-          if constexpr (scaled) g[k] *= load_first(scale[i] + m, lanes);
-          JAXOPS_UNROLL
-          for (int c = 0; c < C; ++c) sum[i][k][c] += dy[c] * g[k];
-        }
-      }
+      body(m, lanes, dy);
     });
+  }
+
+  static JAXOPS_INLINE void add(const Vec<T>* dy, Vec<T> values, Vec<T>* sum) {
     JAXOPS_UNROLL
-    for (int i = 0; i < N; ++i) {
-      JAXOPS_UNROLL
-      for (int k = 0; k < K; ++k) {
-        store_lane_sums<T, C>(dots_[first + i][k], sum[i][k], static_cast<T>(kFactorial[k]));
-      }
-    }
+    for (int c = 0; c < C; ++c) sum[c] += dy[c] * values;
   }
 
   void continue_linearly() {
-    for (int run = 0; run < runs_.count; ++run) {
-      if (!runs_.outside(run)) continue;
+    for (int slot = 0; slot < tile_.size; ++slot) {
+      if (tile_.masked(slot) || !tile_.outside(slot)) continue;
       for (int k = 1; k < K; ++k) {
-        for (int c = 0; c < C; ++c) {
-          if (k == 1) dots_[run][0][c] += runs_.overshoot(run) * dots_[run][k][c];
-          if (k > 1) dots_[run][k][c] *= 0;
-        }
+        if (k == 1) dots_[0][slot] += tile_.overshoot(slot) * dots_[k][slot];
+        if (k > 1) dots_[k][slot] *= 0;
       }
     }
   }
 
-  JAXOPS_INLINE void copy_to_slots(int k, T* to, int channels) {
-    const int64_t stride = p_.channels;
-    for (int run = 0, runs = runs_.count; run < runs; ++run) {
-      const int end = runs_.end[run];
-      int slot = runs_.begin[run];
-      do {
-        std::memcpy(to + slot * stride, dots_[run][k], channels * sizeof(T));
-      } while (++slot < end);
+  JAXOPS_INLINE void write(int64_t first_channel, int channels, const Projections<T>& out) {
+    const int64_t stride = p_.channels, offset = tile_.first * stride + first_channel;
+    const int size = tile_.size;
+    for (int k = 0; k < K; ++k) {
+      if (!out.weights[k]) continue;
+      T* to = out.weights[k] + offset;
+      if (k < 2 && stride == C) {
+        copy_short(reinterpret_cast<const T*>(dots_[k]), size * C, to);
+        continue;
+      }
+      for (int slot = 0; slot < size; ++slot) {
+        const PerChannel derivative = dots_[k][slot] * static_cast<T>(kFactorial[k]);
+        std::memcpy(to + slot * stride, &derivative, channels * sizeof(T));
+      }
+    }
+    if constexpr (K > 1) {
+      if (!out.dx) return;
+      const T* em = p_.em + offset;
+      T* dx = out.dx + tile_.first;
+      for (int slot = 0; slot < size; ++slot) {
+        T sum = first_channel ? dx[slot] : 0;
+        for (int c = 0; c < channels; ++c) sum += dots_[1][slot][c] * em[slot * stride + c];
+        dx[slot] = tile_.masked(slot) ? 0 : sum;
+      }
     }
   }
 
   const Problem<T>& p_;
-  const Runs<T>& runs_;
-  const int64_t first_slot_;
+  const Tile<T>& tile_;
   const T* dy_[C];
-  alignas(kVectorBytes) T dots_[kTile][K][C];
+  PerChannel dots_[K][kTile];  // With the Taylor coefficients.
 };
 
 }  // namespace
 
 template <Isa, class T>
-void project(const Problem<T>& p, T* const (&out)[kTerms], const Pool& pool) {
-  parallel_tiles(p, pool, [&](int64_t atom, int64_t first, int size) {
-    for (T* result : out) {
-      if (result && p.mask) std::fill_n(result + first * p.channels, size * p.channels, T{});
-    }
-    Runs<T> runs;
-    runs.locate(p, first, size, !p.scale);
-    with_orders(out, runs.any_outside, [&](auto orders) {
+void project(const Problem<T>& p, const Projections<T>& out, const Pool& pool) {
+  if (out.dx && p.channels == 0) std::fill_n(out.dx, p.atoms * p.slots, T{});
+  parallel_tiles(p, pool, [&](int64_t atom, Tile<T>& tile) {
+    tile.find_runs(!p.scale);
+    with_orders(out.weights, tile.any_outside || out.dx, [&](auto orders) {
       for_each_channel_block(p.channels, [&](auto block, int64_t channel, int channels) {
-        Projection<T, decltype(orders)::value, block()> projection(p, runs, first);
+        Projection<T, decltype(orders)::value, block()> projection(p, tile);
         projection.run(atom, channel, channels, out);
       });
     });
   });
 }
 
-template void project<kIsa>(const Problem<float>&, float* const (&)[kTerms], const Pool&);
-template void project<kIsa>(const Problem<double>&, double* const (&)[kTerms], const Pool&);
+template void project<kIsa>(const Problem<float>&, const Projections<float>&, const Pool&);
+template void project<kIsa>(const Problem<double>&, const Projections<double>&, const Pool&);
 
 }  // namespace jaxops::tabulate

@@ -11,11 +11,15 @@ the same op with one more order: each derivative is one pass over the table.
 
 x, `mask` and `table_index` are (..., J), each w_k (..., J, C), `scale` (..., J, M), dy (..., C, M)
 and `coefficients` (tables, rows, 6, M). A missing `scale` or dy is 1, and a missing w_k is 0.
+
+First derivatives are the common case, so their w_1 = dx * em is never stored: `Contract` can take
+the two factors instead, and `Project` can take em and return dS/d(dx).
 """
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -67,6 +71,7 @@ class TableOp(Op):
             "dy": (*x.shape[:-1], channels, width),
             "scale": (*x.shape, width),
             "coefficients": self.table_shape,
+            "dx": x.shape,
             **dict.fromkeys(WEIGHTS, (*x.shape, channels)),
         }
         return {name: jax.ShapeDtypeStruct(shapes[name], x.dtype) for name in self.results}
@@ -74,25 +79,41 @@ class TableOp(Op):
     def cost(self, operands: Shapes) -> Cost:
         names = (*operands, *self.results)
         values = math.prod(operands["x"].shape) * self.table_shape[-1]
-        orders = orders_in(names)
+        orders = orders_in((*names, "w1") if "dx" in names else names)
         horner = sum(2 * (TERMS - 1 - order) for order in orders)
         products = 2 * _channels(operands) * len(orders) if "dy" in names else 0
         scaling = len(orders) if "scale" in operands else 0
         return Cost(values * (horner + products + scaling), values * products)
 
     def jvp(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        if "em" in operands:
+            moving = {name: operands[name] for name in tangents}
+            unfused = functools.partial(self._via_w1, run=lambda op, plain: op(**plain))
+            return jax.jvp(lambda moved: unfused(operands | moved), (moving,), (tangents,))
         out, along_x = self._jvp_in_x_and_weights(operands, tangents)
         factors = [name for name in ("coefficients", "scale", "dy") if name in tangents]
         terms = [along_x, *(self(**{**operands, name: tangents[name]}) for name in factors)]
         return out, _add(terms)
 
     def transpose(self, known: Arrays, linear: Shapes, cotangents: Arrays) -> Arrays:
-        if not orders_in(linear):
-            (name,) = linear
-            kind = {"dy": Contract, "scale": Expand, "coefficients": Scatter}[name]
-            return self._sibling(kind, (name,))(**known, **cotangents)
-        # A known weight beside linear ones can only be a zero tangent.
-        return self._sibling(Project, tuple(linear))(**_without_weights(known), **cotangents)
+        if orders_in(linear) or "dx" in linear:
+            # A known weight beside linear ones can only be a zero tangent.
+            others = {n: a for n, a in _without_weights(known).items() if n != "dx"}
+            return self._sibling(Project, tuple(linear))(**others, **cotangents)
+        (name,) = linear
+        kind = {"dy": Contract, "scale": Expand, "coefficients": Scatter}[name]
+        operands = known | cotangents
+        if kind is not Contract or "dx" not in operands:
+            operands = _with_w1(operands)
+        return self._sibling(kind, (name,))(**operands)
+
+    def _via_w1(self, operands: Arrays, run: Callable[["TableOp", Arrays], Arrays]) -> Arrays:
+        """The same results from an op that knows nothing of dx and em."""
+        results = tuple("w1" if name == "dx" else name for name in self.results)
+        out = run(dataclasses.replace(self, results=results), _with_w1(operands))
+        if "dx" in self.results:
+            out["dx"] = (out.pop("w1") * masked(operands, operands["em"])).sum(-1)
+        return out
 
     def _jvp_in_x_and_weights(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
         terms = [{name: tangents[name] for name in WEIGHTS if name in tangents}]
@@ -134,10 +155,17 @@ class Contract(TableOp):
     """The sum over slots: `tabulate_fusion`, and with two orders DeePMD-kit's GradGrad."""
 
     def xla(self, operands: Arrays) -> Arrays:
-        return {"dy": xla.contract(self.grid, operands, self.shapes(operands)["dy"].shape)}
+        shape = self.shapes(operands)["dy"].shape
+        return {"dy": xla.contract(self.grid, _with_w1(operands), shape)}
 
     def native(self, operands: Arrays) -> Arrays:
         return self._call_kernel("tabulate_contract", operands)
+
+    def _jvp_in_x_and_weights(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        if "x" not in tangents or orders_in(operands) != [0]:
+            return super()._jvp_in_x_and_weights(operands, tangents)
+        weights = {"w0": tangents.get("w0"), "dx": tangents["x"], "em": operands["w0"]}
+        return self(**operands), self(**_without_weights(operands), **weights)
 
 
 @define("tabulate_project")
@@ -146,6 +174,8 @@ class Project(TableOp):
     """Each wanted derivative of G, dotted with dy. With two orders, DeePMD-kit's Grad."""
 
     def xla(self, operands: Arrays) -> Arrays:
+        if "dx" in self.results:
+            return self._via_w1(operands, lambda op, plain: op.xla(plain))
         shape = self.shapes(operands)[self.results[0]].shape
         return xla.project(self.grid, operands, self.results, shape)
 
@@ -188,7 +218,16 @@ class Scatter(TableOp):
 def _channels(operands: Shapes) -> int:
     if orders := orders_in(operands):
         return operands[WEIGHTS[orders[0]]].shape[-1]
+    if "em" in operands:
+        return operands["em"].shape[-1]
     return operands["dy"].shape[-2] if "dy" in operands else 1
+
+
+def _with_w1(operands: Arrays) -> Arrays:
+    plain = {name: array for name, array in operands.items() if name not in ("dx", "em")}
+    if "dx" in operands:
+        plain["w1"] = masked(operands, operands["dx"])[..., None] * masked(operands, operands["em"])
+    return plain
 
 
 def _below_top(orders: list[int]) -> list[int]:

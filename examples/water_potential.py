@@ -1,0 +1,229 @@
+"""Trains a small Deep Potential on the forces of water, compresses it, and runs dynamics with it.
+
+    python examples/water_potential.py --data DIR
+
+DIR is in DeePMD-kit's layout: folders with type.raw, type_map.raw and set.*/{coord,box,force}.npy,
+in Å and eV. Folders below one named `validation` are held out; without any, the last fifth is.
+"""
+
+import argparse
+import functools
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from matplotlib.figure import Figure
+
+from jaxops import potential
+
+ELEMENTS = ("O", "H")
+MASSES = np.array([15.999, 1.008]) * 103.6427  # In eV fs² / Å².
+BOLTZMANN = 8.617333e-5  # eV / K
+CLOSEST = 0.8  # Å; no two atoms come nearer.
+TIME_STEP = 0.5  # fs
+TEMPERATURE = 330  # K
+
+
+class Frames(NamedTuple):
+    positions: np.ndarray
+    box: np.ndarray
+    forces: np.ndarray
+
+    def pick(self, index):
+        return Frames(*(array[index] for array in self))
+
+
+def read_types(folder):
+    """Each atom's index in ELEMENTS."""
+    names = ELEMENTS
+    if (folder / "type_map.raw").exists():
+        names = (folder / "type_map.raw").read_text("utf-8-sig").split()
+    words = (folder / "type.raw").read_text("utf-8-sig", errors="replace").split()
+    known = {str(i): ELEMENTS.index(name) for i, name in enumerate(names) if name in ELEMENTS}
+    if unknown := [word for word in words if word not in known]:
+        raise ValueError(
+            f"{folder}/type.raw has {unknown[0]!r}, not the index of O or H in {names}"
+        )
+    types = np.array([known[word] for word in words], np.int32)
+    if not len(types) or 3 * (types == 0).sum() != len(types):
+        raise ValueError(f"{folder}/type.raw must list two H for every O; check type_map.raw")
+    return types
+
+
+def read_set(folder, atoms):
+    arrays = []
+    for name, rows in (("coord", atoms), ("box", 3), ("force", atoms)):
+        array = np.load(folder / f"{name}.npy")
+        if array.shape[1:] not in ((3 * rows,), (rows, 3)) or not np.isfinite(array).all():
+            raise ValueError(f"{folder}/{name}.npy must have {3 * rows} finite numbers a frame")
+        arrays.append(array.reshape(-1, rows, 3).astype(np.float32))
+    if len(set(map(len, arrays))) > 1:
+        raise ValueError(f"the files in {folder} have different numbers of frames")
+    return Frames(*arrays)
+
+
+def read_data(root):
+    """The atoms' types, the training frames and the validation frames."""
+    sets = sorted(path for path in root.rglob("set.*") if path.is_dir())
+    if not sets:
+        raise ValueError(f"found no set.* folder of .npy files in {root}")
+    types, training, validation = read_types(sets[0].parent), [], []
+    for folder in sets:
+        if not np.array_equal(read_types(folder.parent), types):
+            raise ValueError(f"{folder.parent} has other atoms than {sets[0].parent}")
+        held_out = any(part.lower().startswith("valid") for part in folder.relative_to(root).parts)
+        (validation if held_out else training).append(read_set(folder, len(types)))
+    frames = Frames(*map(np.concatenate, zip(*training, *validation, strict=True)))
+    count = len(frames.box)
+    split = sum(len(part.box) for part in training) if validation else count * 4 // 5
+    if not 0 < split < count:
+        raise ValueError(f"{root} must have frames for both training and validation")
+    return types, frames.pick(slice(split)), frames.pick(slice(split, None))
+
+
+def energy_and_forces(model, positions, box, types):
+    energy, gradient = jax.value_and_grad(potential.energy, argnums=1)(model, positions, types, box)
+    return energy, -gradient
+
+
+def train(types, frames, steps):
+    model = potential.init(
+        jax.random.key(0),
+        sel=(46, 92),
+        rcut=6.0,
+        rcut_smth=0.5,
+        embedding=(8, 16, 32),
+        axis_neuron=8,
+        fitting=(64, 64, 64),
+    )
+    model = potential.calibrate(model, frames.positions[:10], types, frames.box[:10])
+    optimizer = optax.adam(optax.cosine_decay_schedule(5e-3, steps, alpha=0.01))
+
+    def loss(model, frame):
+        _, forces = energy_and_forces(model, frame.positions, frame.box, types)
+        return jnp.mean((forces - frame.forces) ** 2)
+
+    @jax.jit
+    def step(model, state, frame):
+        value, gradients = jax.value_and_grad(loss)(model, frame)
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(model, updates), state, value
+
+    state, rng, losses = optimizer.init(model), np.random.default_rng(0), []
+    for done in range(1, steps + 1):
+        model, state, value = step(model, state, frames.pick(rng.integers(len(frames.box))))
+        losses.append(float(value))
+        if not np.isfinite(losses[-1]):
+            raise SystemExit("the loss is not finite: is each cell at least 12 Å wide?")
+        if done % 250 == 0:
+            print(
+                f"step {done}/{steps}: force RMSE {np.mean(losses[-250:]) ** 0.5:.3f}", flush=True
+            )
+    return model
+
+
+def evaluate(model, types, frames):
+    """The force RMSE, and the median seconds for one frame's energy and forces."""
+    predict = jax.jit(functools.partial(energy_and_forces, types=types))
+    squares, seconds = [], []
+    for positions, box, forces in zip(*frames, strict=True):
+        start = time.perf_counter()
+        predicted = np.asarray(predict(model, positions, box)[1])
+        seconds.append(time.perf_counter() - start)
+        squares.append((predicted - forces) ** 2)
+    return np.mean(squares) ** 0.5, np.median(seconds)
+
+
+def simulate(model, types, positions, box, steps):
+    """Velocity Verlet. Returns each step's potential and kinetic energy, and longest O-H bond."""
+    masses = MASSES[types, None].astype(np.float32)
+    velocities = np.random.default_rng(0).normal(size=positions.shape) / np.sqrt(masses)
+    velocities -= (masses * velocities).sum(0) / masses.sum()
+    velocities *= np.sqrt(BOLTZMANN * TEMPERATURE / np.mean(masses * velocities**2))
+
+    def distances(a, b):
+        cells = (a - b) @ jnp.linalg.inv(box)
+        return jnp.linalg.norm((cells - jnp.round(cells)) @ box, axis=-1)
+
+    oxygens, hydrogens = np.flatnonzero(types == 0), np.flatnonzero(types == 1)
+    partners = oxygens[distances(positions[hydrogens, None], positions[None, oxygens]).argmin(1)]
+
+    def step(state, _):
+        positions, velocities, forces = state
+        velocities += TIME_STEP / 2 * forces / masses
+        positions += TIME_STEP * velocities
+        energy, forces = energy_and_forces(model, positions, box, types)
+        velocities += TIME_STEP / 2 * forces / masses
+        kinetic = (masses * velocities**2).sum() / 2
+        longest = distances(positions[hydrogens], positions[partners]).max()
+        return (positions, velocities, forces), (energy, kinetic, longest)
+
+    start = (
+        positions,
+        velocities.astype(np.float32),
+        energy_and_forces(model, positions, box, types)[1],
+    )
+    return jax.tree.map(np.asarray, jax.lax.scan(step, start, length=steps)[1])
+
+
+def plot(energies, path):
+    figure = Figure(figsize=(7, 5), layout="constrained")
+    parts, total = figure.subplots(2, sharex=True)
+    for name, values in energies.items():
+        axes = total if name == "total" else parts
+        axes.plot(TIME_STEP * np.arange(1, len(values) + 1), values, label=name)
+        axes.set_ylabel("change (meV per atom)")
+        axes.legend(loc="upper right")
+    total.set_xlabel("time (fs)")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, required=True, help="a folder in DeePMD-kit's layout")
+    parser.add_argument("--steps", type=int, default=3000, help="training steps of one frame each")
+    parser.add_argument("--dynamics-steps", type=int, default=1000, help="steps of 0.5 fs")
+    parser.add_argument("--plot", type=Path, default=Path("water_energy.png"), help="file to write")
+    args = parser.parse_args(argv)
+    if min(args.steps, args.dynamics_steps) < 1:
+        parser.error("--steps and --dynamics-steps must be at least 1")
+    try:
+        types, training, validation = read_data(args.data)
+    except (OSError, EOFError, ValueError) as error:
+        parser.error(str(error))
+    print(
+        f"{len(training.box)} training, {len(validation.box)} validation frames of {len(types)} atoms"
+    )
+
+    model = train(types, training, args.steps)
+    compressed = potential.compress(model, CLOSEST)
+    (error, seconds), (new_error, new_seconds) = (
+        evaluate(m, types, validation) for m in (model, compressed)
+    )
+    print(
+        f"Validation force RMSE in eV/Å (zero forces: {np.mean(validation.forces**2) ** 0.5:.3f})"
+    )
+    print(f"  networks {error:.5f}, {1e3 * seconds:.1f} ms a frame")
+    print(f"  tables   {new_error:.5f}, {1e3 * new_seconds:.1f} ms a frame")
+    print(f"  speed-up {seconds / new_seconds:.1f}x", flush=True)
+
+    start = validation.pick(0)
+    energy, kinetic, bonds = simulate(
+        compressed, types, start.positions, start.box, args.dynamics_steps
+    )
+    energies = {"potential": energy, "kinetic": kinetic, "total": energy + kinetic}
+    changes = {name: 1e3 * (values - values[0]) / len(types) for name, values in energies.items()}
+    print(f"{args.dynamics_steps} steps of {TIME_STEP} fs from {TEMPERATURE} K")
+    print(f"  the energy stays within {np.abs(changes['total']).max():.3f} meV per atom")
+    print(f"  the longest O-H bond is {bonds.max():.3f} Å")
+    plot(changes, args.plot)
+    print(f"Saved {args.plot}")
+
+
+if __name__ == "__main__":
+    main()
