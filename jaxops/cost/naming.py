@@ -28,7 +28,8 @@ def name_layers(layers: Sequence[Layer], leaves: Iterable[Leaf], root: str) -> N
     for layer in layers:
         scopes = layer.calls[0].main.stage.scopes
         if layer in paths:
-            path = paths[layer]
+            is_whole_model = len(leaves_of(layer)) == len(parameters) > 1 and not below
+            path = () if scopes and is_whole_model else paths[layer]
         elif scopes:
             path = ()
         elif layer.type == "optimizer":
