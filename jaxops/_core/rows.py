@@ -84,12 +84,6 @@ def put_rows(table: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Arr
     return scatter_rows("set", table, indices, values)
 
 
-def add_rows(table: jax.Array, rows: Rows) -> jax.Array:
-    if table.dtype == jnp.bfloat16:
-        return put_rows(table, rows.indices, take_rows(table, rows.indices) + rows.values)
-    return scatter_rows("add", table, *rows)
-
-
 def scatter_rows(method: str, table: jax.Array, indices: jax.Array, values: Any) -> jax.Array:
     """`table.at[indices].<method>(values)`, split as the table is."""
     spec = jax.typeof(table).sharding.spec

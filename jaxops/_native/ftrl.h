@@ -3,8 +3,7 @@
 
 #include <cstdint>
 
-#include "isa.h"
-#include "parallel.h"
+#include "rows.h"
 
 namespace jaxops {
 
@@ -27,13 +26,6 @@ struct Ftrl {
   const T* g;  // One row per row of the table, or per pick.
   T* update;   // The change of w, laid out as g. If null, new weights go to `new_w`.
   T* new_w;    // The same memory as w.
-};
-
-template <class Index>
-struct Picks {
-  const Index* indices;
-  int64_t count;
-  bool unique;  // Otherwise a row is updated once per occurrence, in order.
 };
 
 template <Isa, class T>

@@ -1,14 +1,12 @@
 #include "ftrl_rule.h"
-#include "rows.h"
+#include "rows_picks.h"
 
 namespace jaxops {
 namespace {
 
 constexpr int64_t kDenseChunk = 32768;  // Elements; below this, waking a thread does not pay.
-constexpr int64_t kPickBlock = 1024;
-constexpr int64_t kPicksPerThread = 2048;
-constexpr int64_t kPrefetchDistance = 16;
-constexpr int64_t kCacheLine = 64;
+// Below this many rows of width 1, threads would only take cache lines from each other.
+constexpr int64_t kSharedScalarRows = 1 << 21;
 
 // Applies the rule to parts of the table. `at` is an offset into w, n and z, `from` one into g.
 template <class T>
@@ -71,11 +69,9 @@ class Updater {
   }
 
   JAXOPS_INLINE void prefetch(int64_t index) const {
-    const int64_t at = index * p_.width, last = std::min<int64_t>(p_.width, 64) - 1;
-    for (const T* table : {p_.w, static_cast<const T*>(p_.n), static_cast<const T*>(p_.z)}) {
-      for (int64_t i = 0; i <= last; i += kCacheLine / sizeof(T))
-        __builtin_prefetch(table + at + i);
-    }
+    prefetch_row(p_.w, index, p_.width);
+    prefetch_row(p_.n, index, p_.width);
+    prefetch_row(p_.z, index, p_.width);
   }
 
  private:
@@ -146,41 +142,19 @@ JAXOPS_INLINE bool fill_a_vector(const Index* indices, int64_t rows, bool unique
 }
 
 template <class T, class Index>
-void update_scalar_rows(const Ftrl<T>& problem, const Picks<Index> picks, int64_t begin,
-                        int64_t end) {
+void update_scalar_rows(const Ftrl<T>& problem, const Picks<Index> picks) {
   const Updater<T> updater(problem);
-  const int64_t rows = problem.rows;
-  for (int64_t first = begin; first < end; first += kLanes<T>) {
+  const int64_t rows = problem.rows, end = picks.count;
+  for (int64_t first = 0; first < end; first += kLanes<T>) {
     const int64_t last = std::min(first + kLanes<T>, end);
-    if (last - first == kLanes<T> && fill_a_vector<T>(picks.indices + first, rows, picks.unique)) {
+    if (last - first == kLanes<T> &&
+        fill_a_vector<T>(picks.indices + first, rows, picks.independent)) {
       updater.scalar_rows(picks.indices + first, first);
       continue;
     }
     for (int64_t pick = first; pick < last; ++pick) {
       const Index index = picks.indices[pick];
       in_table(index, rows) ? updater.span(index, pick, 1, problem.lazy) : updater.skip(pick);
-    }
-  }
-}
-
-// Updates the picks in [begin, end) whose row belongs to `part` of `parts`.
-template <class T, class Index>
-void update_rows(const Ftrl<T>& problem, const Index* indices, int64_t begin, int64_t end,
-                 uint64_t part, uint64_t parts) {
-  const Updater<T> updater(problem);
-  for (int64_t first = begin; first < end; first += kPickBlock) {
-    int64_t mine[kPickBlock], count = 0;
-    for (int64_t pick = first; pick < std::min(first + kPickBlock, end); ++pick) {
-      const bool inside = in_table(indices[pick], problem.rows);
-      // Neighbouring rows share an owner, so that threads seldom share a cache line.
-      const uint64_t owner = (scramble(static_cast<uint64_t>(indices[pick]) / 16) >> 32) * parts;
-      mine[count] = pick;
-      count += inside & (owner >> 32 == part);
-      if (!inside && part == 0) updater.skip(pick);
-    }
-    for (int64_t i = -kPrefetchDistance; i < count; ++i) {
-      if (i + kPrefetchDistance < count) updater.prefetch(indices[mine[i + kPrefetchDistance]]);
-      if (i >= 0) updater.row(indices[mine[i]], mine[i]);
     }
   }
 }
@@ -215,25 +189,10 @@ void ftrl_dense(const Ftrl<T>& problem, const Pool& pool) {
 
 template <Isa, class T, class Index>
 void ftrl_rows(const Ftrl<T>& problem, const Picks<Index>& picks, const Pool& pool) {
-  if (problem.width == 0) return;
-  const int64_t work = picks.count * ceil_div(problem.width, 16);
-  const int64_t workers = std::max<int64_t>(work / kPicksPerThread, 1);
-  if (picks.unique) {
-    const int64_t step = round_up(ceil_div(kPickBlock, ceil_div(problem.width, 16)), 16);
-    parallel_for(pool, ceil_div(picks.count, step), workers, [&](int64_t chunk, int64_t) {
-      const int64_t begin = chunk * step, end = std::min(begin + step, picks.count);
-      if (problem.width == 1) return update_scalar_rows(problem, picks, begin, end);
-      update_rows(problem, picks.indices, begin, end, 0, 1);
-    });
-  } else if (problem.width == 1) {
-    update_scalar_rows(problem, picks, 0, picks.count);
-  } else {
-    // Each row has one owner, who takes its picks in order, so the split changes no result.
-    const int64_t parts = std::clamp<int64_t>(pool.threads(), 1, workers);
-    parallel_for(pool, parts, parts, [&](int64_t part, int64_t) {
-      update_rows(problem, picks.indices, 0, picks.count, part, parts);
-    });
+  if (problem.width == 1 && problem.rows < kSharedScalarRows) {
+    return update_scalar_rows(problem, picks);
   }
+  visit_picks(Updater<T>(problem), picks, problem.rows, problem.width, pool);
 }
 
 template void ftrl_dense<kIsa>(const Ftrl<float>&, const Pool&);

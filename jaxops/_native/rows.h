@@ -49,6 +49,36 @@ void dispatch_index(DType dtype, const Function& function) {
   dtype == DType::int32 ? function(int32_t{}) : function(int64_t{});
 }
 
+template <class Index>
+struct Picks {
+  const Index* indices;
+  int64_t count;
+  bool independent;  // No two write the same memory. Otherwise they take effect in order.
+};
+
+template <class T>
+struct Take {
+  int64_t rows, width;
+  const T* table;  // (rows, width)
+  T* out;          // (picks, width)
+  T fill;          // For a pick outside the table.
+};
+
+template <Isa, class T, class Index>
+void take_rows(const Take<T>& take, const Picks<Index>& picks, const Pool& pool);
+
+// Multiplies a row by `scale` once per pick, and then adds `weight` times the values of its picks.
+template <class T>
+struct Accumulate {
+  int64_t rows, width;
+  T* table;         // (rows, width)
+  const T* values;  // (picks, width)
+  T scale, weight;
+};
+
+template <Isa, class T, class Index>
+void accumulate_rows(const Accumulate<T>& sum, const Picks<Index>& picks, const Pool& pool);
+
 template <class T, class Index>
 struct Merge {
   int64_t rows, width, picks;

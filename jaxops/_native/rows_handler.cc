@@ -6,6 +6,46 @@
 namespace jaxops {
 namespace {
 
+// Calls function(isa, T{}, picks) for the dtypes of the operands "table" and "indices".
+template <class Function>
+void with_picks(const Call& call, bool independent, const Function& function) {
+  const Buffer& indices = call.operand("indices");
+  dispatch(call.operand("table").dtype, [&](auto isa, auto zero) {
+    dispatch_index(indices.dtype, [&](auto index) {
+      using Index = decltype(index);
+      const int64_t count = indices.dim(0);
+      function(isa, zero, Picks<Index>{call.input<Index>("indices", {count}), count, independent});
+    });
+  });
+}
+
+void take(const Call& call) {
+  const Buffer& table = call.operand("table");
+  const int64_t rows = table.dim(0), width = width_of(table);
+  with_picks(call, true, [&](auto isa, auto zero, const auto& picks) {
+    using T = decltype(zero);
+    const Take<T> problem{rows, width, matrix<T>(table, rows, width),
+                          matrix<T>(call.result("rows"), picks.count, width),
+                          *call.input<T>("fill", {})};
+    take_rows<decltype(isa)::value>(problem, picks, call.pool());
+  });
+}
+
+void accumulate(const Call& call) {
+  const Buffer& table = call.operand("table");
+  const int64_t rows = table.dim(0), width = width_of(table);
+  with_picks(call, call.integer("distinct") != 0, [&](auto isa, auto zero, const auto& picks) {
+    using T = decltype(zero);
+    const Accumulate<T> problem{rows,
+                                width,
+                                in_place<T>(call, "table", rows, width),
+                                matrix<T>(call.operand("values"), picks.count, width),
+                                *call.input<T>("scale", {}),
+                                *call.input<T>("weight", {})};
+    accumulate_rows<decltype(isa)::value>(problem, picks, call.pool());
+  });
+}
+
 void merge(const Call& call) {
   const Buffer& values = call.operand("values");
   const int64_t picks = values.dim(0), width = width_of(values), rows = call.integer("rows");
@@ -52,6 +92,8 @@ void put_bfloat16(const Call& call) {
 void after(const Call&) {}
 
 const KernelRegistration kAfter("after", after);
+const KernelRegistration kTake("take_rows", take);
+const KernelRegistration kAccumulate("accumulate_rows", accumulate);
 const KernelRegistration kMerge("merge_rows", merge);
 const KernelRegistration kPut("put_bfloat16_rows", put_bfloat16);
 

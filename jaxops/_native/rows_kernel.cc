@@ -1,5 +1,4 @@
-#include "rows.h"
-#include "rows_simd.h"
+#include "rows_picks.h"
 
 namespace jaxops {
 namespace {
@@ -44,16 +43,79 @@ int64_t merge_with(const Merge<T, Index> merge) {
   return found;
 }
 
+template <class T>
+struct Taker : Take<T> {
+  JAXOPS_INLINE void prefetch(int64_t index) const {
+    prefetch_row(this->table, index, this->width);
+  }
+  JAXOPS_INLINE void skip(int64_t pick) const {
+    std::fill_n(this->out + pick * this->width, this->width, this->fill);
+  }
+  JAXOPS_INLINE void row(int64_t index, int64_t pick) const {
+    const T* from = this->table + index * this->width;
+    T* to = this->out + pick * this->width;
+    for_pieces<T>(this->width, [&](auto piece, int64_t at) JAXOPS_INLINE_LAMBDA {
+      piece.store(to + at, piece.load(from + at));
+    });
+  }
+};
+
+template <class T, bool scales>
+struct Accumulator {
+  Accumulate<T> sum;
+
+  JAXOPS_INLINE void prefetch(int64_t index) const { prefetch_row(sum.table, index, sum.width); }
+  JAXOPS_INLINE void skip(int64_t) const {}
+  JAXOPS_INLINE void row(int64_t index, int64_t pick) const {
+    T* to = sum.table + index * sum.width;
+    const T* from = sum.values + pick * sum.width;
+    for_pieces<T>(sum.width, [&](auto piece, int64_t at) JAXOPS_INLINE_LAMBDA {
+      const auto old = piece.load(to + at);
+      piece.store(to + at, scales ? old * sum.scale : old + sum.weight * piece.load(from + at));
+    });
+  }
+};
+
+template <class T, class Index>
+void accumulate_scalars(const Accumulate<T> sum, const Picks<Index> picks) {
+  if (sum.scale != 1) {
+    _Pragma("GCC unroll 4") for (int64_t pick = 0; pick < picks.count; ++pick) {
+      if (in_table(picks.indices[pick], sum.rows)) sum.table[picks.indices[pick]] *= sum.scale;
+    }
+  }
+  _Pragma("GCC unroll 4") for (int64_t pick = 0; pick < picks.count; ++pick) {
+    const Index index = picks.indices[pick];
+    if (in_table(index, sum.rows)) sum.table[index] += sum.weight * sum.values[pick];
+  }
+}
+
 }  // namespace
+
+template <Isa, class T, class Index>
+void take_rows(const Take<T>& take, const Picks<Index>& picks, const Pool& pool) {
+  visit_picks(Taker<T>{take}, picks, take.rows, take.width, pool);
+}
+
+template <Isa, class T, class Index>
+void accumulate_rows(const Accumulate<T>& sum, const Picks<Index>& picks, const Pool& pool) {
+  if (sum.width == 1) return accumulate_scalars(sum, picks);
+  if (sum.scale != 1) visit_picks(Accumulator<T, true>{sum}, picks, sum.rows, sum.width, pool);
+  visit_picks(Accumulator<T, false>{sum}, picks, sum.rows, sum.width, pool);
+}
 
 template <Isa, class T, class Index>
 int64_t merge_rows(const Merge<T, Index>& merge) {
   return merge.width == 1 ? merge_with<true>(merge) : merge_with<false>(merge);
 }
 
-template int64_t merge_rows<kIsa>(const Merge<float, int32_t>&);
-template int64_t merge_rows<kIsa>(const Merge<float, int64_t>&);
-template int64_t merge_rows<kIsa>(const Merge<double, int32_t>&);
-template int64_t merge_rows<kIsa>(const Merge<double, int64_t>&);
+#define JAXOPS_INSTANTIATE(T, Index)                                                           \
+  template void take_rows<kIsa>(const Take<T>&, const Picks<Index>&, const Pool&);             \
+  template void accumulate_rows<kIsa>(const Accumulate<T>&, const Picks<Index>&, const Pool&); \
+  template int64_t merge_rows<kIsa>(const Merge<T, Index>&)
+
+JAXOPS_INSTANTIATE(float, int32_t);
+JAXOPS_INSTANTIATE(float, int64_t);
+JAXOPS_INSTANTIATE(double, int32_t);
+JAXOPS_INSTANTIATE(double, int64_t);
 
 }  // namespace jaxops

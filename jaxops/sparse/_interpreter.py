@@ -35,6 +35,7 @@ RULES: dict[str, Callable[..., Value | None]] = {
     "dynamic_slice": _lookups.dynamic_slice,
     "dynamic_update_slice": _lookups.dynamic_update_slice,
     "gather": _lookups.gather,
+    "jaxops_take_rows": _lookups.take_rows,
     "pad": _lookups.pad,
     "reshard": _rowwise.reshard,
     "scatter-add": _lookups.scatter_add,
@@ -43,7 +44,7 @@ RULES: dict[str, Callable[..., Value | None]] = {
 
 _GRADIENTS = ("scatter-add", "dynamic_update_slice")
 # Their results have rows of their own, even if as many as an operand.
-_NEW_ROWS = ("conv_general_dilated", "dot_general", "dynamic_slice", "gather")
+_NEW_ROWS = ("conv_general_dilated", "dot_general", "dynamic_slice", "gather", "jaxops_take_rows")
 
 
 class Interpreter:

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxops._core.rows import confined, flat_picks, merge_rows, replicated, signed
 from jaxops._core.sharding import vary_like
 from jaxops._core.table_op import place
+from jaxops.sparse._ops import can_take, take_or_fill
 from jaxops.sparse._ordering import after
 from jaxops.sparse._values import Site, Value
 
@@ -21,6 +22,14 @@ def gather(site: Site, table: Value, indices: Value) -> Value:
     numbers, rows = site.params["dimension_numbers"], table.shape[0] if table.shape else 0
     by_row = 0 in numbers.start_index_map and site.params["slice_sizes"][0] == 1
     starts = indices.whole(site)
+    if not table.made_by and _picks_whole_rows(site, table) and can_take(table.array, starts):
+        ids, fills = (
+            signed(starts, rows).ravel(),
+            site.params["mode"] == GatherScatterMode.FILL_OR_DROP,
+        )
+        ids, fill = (ids, site.params["fill_value"]) if fills else (jnp.clip(ids, 0, rows - 1), 0)
+        table.reads.append(after(take_or_fill(table.array, ids, fill)))
+        return Value(table.reads[-1].reshape(site.result.shape))
     if not table.made_by or not by_row or numbers.operand_batching_dims or not starts.size:
         return _read(site, table, starts)
     starts, column = replicated(signed(starts, rows)), numbers.start_index_map.index(0)
@@ -48,6 +57,13 @@ def static_slice(site: Site, table: Value) -> Value | None:
     if site.result.shape[:1] == table.shape[:1]:
         return None
     return _read(site, table)
+
+
+def take_rows(site: Site, table: Value, *others: Value) -> Value:
+    """`sparse.gather`, where it is not differentiated."""
+    table.mark_looked_up()
+    table.reads.append(after(site.bind(table.stored(site), *(x.whole(site) for x in others))[0]))
+    return Value(table.reads[-1])
 
 
 def overwrite(site: Site, table: Value, *others: Value) -> Value:
@@ -134,6 +150,16 @@ def _read(site: Site, table: Value, *starts: jax.Array) -> Value:
         out = after(out)
         table.reads.append(out)
     return Value(out)
+
+
+def _picks_whole_rows(site: Site, table: Value) -> bool:
+    numbers, ndim = site.params["dimension_numbers"], site.result.ndim
+    return (
+        numbers.start_index_map == (0,)
+        and site.params["slice_sizes"] == (1, *table.shape[1:])
+        and numbers.offset_dims == tuple(range(ndim - len(numbers.offset_dims), ndim))
+        and not numbers.operand_batching_dims
+    )
 
 
 def _collects_gradient(table: Value) -> bool:

@@ -1,4 +1,4 @@
-"""Caffe2's Gather and ScatterWeightedSum. XLA's own gather and scatter are fast enough for both."""
+"""Caffe2's Gather and ScatterWeightedSum."""
 
 import functools
 import operator
@@ -16,10 +16,10 @@ from jaxops._core.rows import (
     confined,
     flat_picks,
     on_picked_rows,
-    scatter_rows,
     signed,
 )
 from jaxops._core.sharding import split_of
+from jaxops.sparse._ops import accumulate_rows, can_take, take_or_fill
 
 
 def gather(data: Any, indices: Any, *, axis: int = 0) -> jax.Array:
@@ -49,7 +49,10 @@ def gather(data: Any, indices: Any, *, axis: int = 0) -> jax.Array:
 def _gather(data: jax.Array, indices: jax.Array, *, axis: int) -> jax.Array:
     rows = data.shape[axis]
     indices = signed(indices, rows)
-    indices = confined(jnp.where(indices < 0, indices + rows, indices), rows)
+    indices = jnp.where(indices < 0, indices + rows, indices)
+    if axis == 0 and can_take(data, indices):
+        return take_or_fill(data, indices.ravel(), jnp.nan).reshape(indices.shape + data.shape[1:])
+    indices = confined(indices, rows)
     if rows == 0:  # JAX refuses to index an empty axis, so give it an entry that nothing picks.
         data = jnp.zeros((*data.shape[:axis], 1, *data.shape[axis + 1 :]), data.dtype)
         indices += 1
@@ -99,10 +102,7 @@ def scatter_weighted_sum(
     for j, x in enumerate(terms, 1):
         checks.check_shape(f"x{j}", x, indices.shape + x0.shape[1:], "indices.shape + x0.shape[1:]")
     weights = [_weight(f"weight{j}", w) for j, w in enumerate((weight0, weight1, *more[1::2]))]
-    known = checks.concrete(weights[0])
-    if known is not None and known == 1:
-        return _scatter_weighted_sum(x0, None, indices, terms, weights[1:])
-    return _scatter_weighted_sum(x0, weights[0], indices, terms, weights[1:])
+    return _scatter_weighted_sum(x0, indices, terms, weights)
 
 
 def _weight(name: str, value: Any) -> checks.Array:
@@ -113,19 +113,18 @@ def _weight(name: str, value: Any) -> checks.Array:
 
 
 @layer("scatter_weighted_sum")
-def _scatter_weighted_sum(x0: Any, scale: Any, indices: Any, terms: Any, weights: Any) -> jax.Array:
+def _scatter_weighted_sum(x0: Any, indices: Any, terms: Any, weights: Any) -> jax.Array:
     if not x0.size or not indices.size:
         return x0
     dtype = checks.accumulation_dtype(x0.dtype)
-    products = (
-        x.astype(dtype) * w.astype(dtype).reshape(()) for x, w in zip(terms, weights, strict=True)
-    )
-    indices, total = flat_picks(len(x0), indices, functools.reduce(operator.add, products))
+    scale, weight, *others = (w.astype(dtype).reshape(()) for w in weights)
+    values, *more = (x.astype(dtype) for x in terms)
+    if more:
+        products = (x * w for x, w in zip(more, others, strict=True))
+        values, weight = sum(products, values * weight), jnp.ones((), dtype)
+    indices, values = flat_picks(len(x0), indices, values)
 
     def update(indices: jax.Array, table: jax.Array) -> list[jax.Array]:
-        indices, table = confined(indices, len(table)), table.astype(dtype)
-        if scale is not None:
-            table = scatter_rows("multiply", table, indices, scale.astype(dtype).reshape(()))
-        return [scatter_rows("add", table, indices, total)]
+        return [accumulate_rows(table.astype(dtype), indices, values, scale, weight)]
 
     return (update(indices, x0) if x0.dtype == dtype else on_picked_rows(update, [x0], indices))[0]

@@ -9,10 +9,11 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._core.row_rules import Rows
-from jaxops._core.rows import add_rows, find_rows, scatter_rows
+from jaxops._core.rows import find_rows, scatter_rows
 from jaxops._core.sharding import vary_like
 from jaxops._core.table_op import place
 from jaxops.sparse._lookups import merged
+from jaxops.sparse._ops import add_rows
 from jaxops.sparse._ordering import after
 from jaxops.sparse._values import Recipe, Site, Value
 

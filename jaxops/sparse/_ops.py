@@ -1,0 +1,107 @@
+"""Kernels that read and add to rows. They fetch ahead, which XLA's gather and scatter do not."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops import _native
+from jaxops._core.costs import Cost
+from jaxops._core.op import Op, Shapes
+from jaxops._core.primitive import define
+from jaxops._core.row_rules import Rows
+from jaxops._core.rows import confined, put_rows, scatter_rows, take_rows
+from jaxops._core.sharding import Arrays, mesh_of
+from jaxops._core.table_op import TableOp
+
+_KERNEL_DTYPES = (jnp.float32, jnp.float64)
+
+
+def can_take(table: jax.Array, indices: jax.Array) -> bool:
+    """Whether `take_or_fill` applies. Single numbers, and meshes, are best left to XLA."""
+    alone = mesh_of(map(jax.typeof, (table, indices))).empty
+    return alone and table.dtype in _KERNEL_DTYPES and table.size > len(table) > 0
+
+
+def take_or_fill(table: jax.Array, indices: jax.Array, fill: Any) -> jax.Array:
+    fill = jnp.asarray(fill, table.dtype)
+    return TakeRows(results=("rows",))(table=table, indices=indices, fill=fill)["rows"]
+
+
+def accumulate_rows(
+    table: jax.Array, indices: jax.Array, values: jax.Array, scale: jax.Array, weight: jax.Array
+) -> jax.Array:
+    op = AccumulateRows(results=("table",), distinct=False)
+    return op(table=table, indices=indices, values=values, scale=scale, weight=weight)["table"]
+
+
+def add_rows(table: jax.Array, rows: Rows) -> jax.Array:
+    if table.dtype not in _KERNEL_DTYPES:
+        return put_rows(table, rows.indices, take_rows(table, rows.indices) + rows.values)
+    op, one = AccumulateRows(results=("table",), distinct=True), jnp.ones((), table.dtype)
+    return op(table=table, **rows._asdict(), scale=one, weight=one)["table"]
+
+
+@define("take_rows")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TakeRows(Op):
+    """The `rows` of `table` at `indices`, with `fill` for an index outside it."""
+
+    def shapes(self, operands: Shapes) -> Shapes:
+        table = operands["table"]
+        shape = (*operands["indices"].shape, *table.shape[1:])
+        return {"rows": jax.ShapeDtypeStruct(shape, table.dtype)}
+
+    def batch_axis(self, name: str) -> int | None:
+        return 0 if name in ("indices", "rows") else None
+
+    def xla(self, operands: Arrays) -> Arrays:
+        table = operands["table"]
+        indices = confined(operands["indices"], len(table))
+        inside = jnp.expand_dims(indices < len(table), range(1, table.ndim))
+        rows = table.at[indices].get(mode="clip", wrap_negative_indices=False)
+        return {"rows": jnp.where(inside, rows, operands["fill"])}
+
+    def native(self, operands: Arrays) -> Arrays:
+        return _native.call("take_rows", operands, self.shapes(operands))
+
+    def cost(self, operands: Shapes) -> Cost:
+        return Cost(0)
+
+
+@define("accumulate_rows")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AccumulateRows(TableOp):
+    """Multiplies a row of `table` by `scale` once per pick, then adds `weight` times `values`.
+
+    `distinct` promises that no row is picked twice, and that `scale` is 1.
+    """
+
+    tables = ("table",)
+
+    distinct: bool
+
+    def shapes(self, operands: Shapes) -> Shapes:
+        return {"table": operands["table"]}
+
+    def xla(self, operands: Arrays) -> Arrays:
+        table = operands["table"]
+        indices = confined(operands["indices"], len(table))
+        if not self.distinct:
+            table = scatter_rows("multiply", table, indices, operands["scale"])
+        values = operands["weight"] * operands["values"]
+        return {"table": scatter_rows("add", table, indices, values)}
+
+    def native(self, operands: Arrays) -> Arrays:
+        def kernel(local: Arrays) -> Arrays:
+            results, aliases = self.shapes(local), {"table": "table"}
+            return _native.call(
+                "accumulate_rows", local, results, aliases=aliases, distinct=self.distinct
+            )
+
+        return self.on_row_shards(kernel, operands)
+
+    def cost(self, operands: Shapes) -> Cost:
+        return Cost((1 if self.distinct else 3) * math.prod(operands["values"].shape))
