@@ -85,7 +85,9 @@ def scaling(report):
     for equations in (10_000, 100_000):
         args = [(models.shaped(8, 8), models.shaped(8))] * (equations // 5), models.shaped(4, 8)
         jaxpr = jax.make_jaxpr(chain)(*args)
-        timings = harness.compare({"text": lambda j=jaxpr: str(summary(j))}, tolerance=None, rounds=1)
+        timings = harness.compare(
+            {"text": lambda j=jaxpr: str(summary(j))}, tolerance=None, rounds=1
+        )
         seconds, count = timings.seconds("text"), len(jaxpr.eqns)
         rows.append(
             {

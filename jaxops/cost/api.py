@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jaxops._core.costs import COST_RULES, CostRule
 from jaxops.cost import loops, tracing
 from jaxops.cost.analysis import analyse
+from jaxops.cost.naming import leaves_of
 from jaxops.cost.report import Summary
 from jaxops.cost.rows import make_rows
 
@@ -51,12 +52,16 @@ def summary(
     analysis = analyse(program, while_trips)
     rows, unknown = make_rows(analysis)
     leaves = {*program.leaves, *program.known.values()}
-    constants = (leaf for v in analysis.graph.constants.values() if v.live for leaf in v.leaves)
+    in_model = (
+        x for x in analysis.layers if x.type != "optimizer" and not x.calls[0].follows_gradient
+    )
+    live = {leaf for v in analysis.graph.constants.values() if v.live for leaf in v.leaves}
+    constants = live.intersection(leaf for x in in_model for leaf in leaves_of(x, "constant"))
     return Summary(
         rows,
         unknown,
         total_state=sum(leaf.size for leaf in leaves if leaf.role == "state"),
-        closed_over=sum(leaf.size for leaf in constants if leaf.role == "constant"),
+        closed_over=sum(leaf.size for leaf in constants),
     )
 
 

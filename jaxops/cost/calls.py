@@ -44,6 +44,7 @@ class Call:
         sources: The roots of the arrays that it reads, with the number of elements of each.
         literals: The scalars that it reads.
         users: The calls that read its results.
+        follows_gradient: Whether it works on a finished gradient, as an update does.
     """
 
     nodes: list[Node]
@@ -54,6 +55,7 @@ class Call:
     sources: dict[Value, int] = dataclasses.field(default_factory=dict)
     literals: list[Any] = dataclasses.field(default_factory=list)
     users: list["Call"] = dataclasses.field(default_factory=list)
+    follows_gradient: bool = False
     layer: Layer | None = None
 
     @property

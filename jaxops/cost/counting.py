@@ -121,7 +121,10 @@ class Counter:
         if not layer.calls or layer.type == "optimizer":
             return (), ()
         if layer not in self._shapes:
-            results = self._results(layer) or layer.calls[-1].main.eqn.outvars
+            main = layer.calls[-1].main
+            results = self._results(layer) or (
+                main.body.fused.results[:1] if main.body.fused else main.eqn.outvars
+            )
             output = shape_of(max(results, key=extent)) if results else ()
             self._shapes[layer] = shape_of(_main_input(layer)), _batch_first(layer) or output
         first, second = self._shapes[layer]

@@ -115,13 +115,14 @@ def find_optimizer(nodes: Sequence[Node], calls: Sequence[Call]) -> None:
     def may_belong(call: Call) -> bool:
         return bool(call.op and not call.main.body.fused and not call.main.stage.differentiated)
 
-    from_gradient: set[Call] = set()
-    members = []
-    for call in filter(may_belong, calls):
-        if any(_is_gradient(value, from_gradient) for value in call.sources):
-            from_gradient.add(call)
-        if call.main.site.in_optimizer or (call in from_gradient and _updates_parameter(call)):
-            members.append(call)
+    for call in calls:
+        if gradients_before[call] and not call.main.stage.differentiated:
+            call.follows_gradient = any(map(_is_gradient, call.sources))
+    members = [
+        call
+        for call in filter(may_belong, calls)
+        if call.main.site.in_optimizer or (call.follows_gradient and _updates_parameter(call))
+    ]
 
     layers: dict[int, Layer] = {}
     while members:
@@ -138,11 +139,11 @@ def find_optimizer(nodes: Sequence[Node], calls: Sequence[Call]) -> None:
         layer.calls.sort(key=lambda call: call.index)
 
 
-def _is_gradient(value: Value, from_gradient: set[Call], depth: int = 2) -> bool:
-    node = value.root.node
-    if node:
-        return node.stage.phase == "backward" or node.call in from_gradient
-    return depth > 0 and any(_is_gradient(v, from_gradient, depth - 1) for v in value.root.merged)
+def _is_gradient(value: Value, depth: int = 2) -> bool:
+    """`depth` is how many carries and branches to look through."""
+    if node := value.root.node:
+        return node.stage.phase == "backward" or bool(node.call and node.call.follows_gradient)
+    return depth > 0 and any(_is_gradient(merged, depth - 1) for merged in value.root.merged)
 
 
 def _updates_parameter(call: Call) -> bool:

@@ -96,6 +96,7 @@ class Fused:
 
     kind: str
     caller: Frames
+    results: list[Any]
 
 
 @dataclasses.dataclass(eq=False, slots=True)

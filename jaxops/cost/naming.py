@@ -29,7 +29,7 @@ def name_layers(layers: Sequence[Layer], leaves: Iterable[Leaf], root: str) -> N
         scopes = layer.calls[0].main.stage.scopes
         if layer in paths:
             is_whole_model = len(leaves_of(layer)) == len(parameters) > 1 and not below
-            path = () if scopes and is_whole_model else paths[layer]
+            path = () if is_whole_model and (scopes or root) else paths[layer]
         elif scopes:
             path = ()
         elif layer.type == "optimizer":

@@ -20,7 +20,7 @@ def recognise(calls: list[Call]) -> None:
         if call.named and call.op == "pool":
             _named_pool(call)
         elif call.named and (call.main.body.fused or call.op not in _PARTS):
-            by_formula = call.op in FORMULAS and not call.main.body.fused
+            by_formula = call.op in FORMULAS
             call.layer = Layer(str(call.op), [call], "formula" if by_formula else "equations")
     for matchers in (_COMPOSITE, _SIMPLE):
         for call in work:

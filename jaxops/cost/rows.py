@@ -117,18 +117,10 @@ def _assign_parameters(
 
 def _reads_whole(layer: Layer, leaf: Leaf) -> bool:
     """Whether a layer of the model reads all of a parameter, and does not just update it."""
-    main = layer.calls[0].main
-    if main.stage.phase != "forward" or (main.body.fused and not main.stage.differentiated):
-        return main.stage.phase == "forward" and not _follows_gradient(layer)
+    if layer.calls[0].main.stage.phase != "forward" or layer.calls[0].follows_gradient:
+        return False
     nodes = (node for call in layer.calls for node in call.nodes if not node.free)
     return any(leaf in value.leaves and not value.sliced for n in nodes for value in n.inputs)
-
-
-def _follows_gradient(layer: Layer) -> bool:
-    sources = (value.node for call in layer.calls for value in call.sources)
-    return any(
-        n and (n.stage.phase == "backward" or n.call.layer.type == "optimizer") for n in sources
-    )
 
 
 def _regions(step: Step) -> list[Region]:

@@ -129,7 +129,9 @@ def _classify(code: CodeType) -> tuple[_Role, str | None]:
     if _OPTIMIZER.search(file):
         return _Role.OPTIMIZER, None
     is_module = code.co_name == "__call__" and _FRAMEWORK_LAYERS.search(file)
-    return _Role.MODULE if is_module else _Role.PLUMBING, kind or _FRAMEWORK_KINDS.get(re.sub(r"\dd$", "", name))
+    return _Role.MODULE if is_module else _Role.PLUMBING, kind or _FRAMEWORK_KINDS.get(
+        re.sub(r"\dd$", "", name)
+    )
 
 
 def _plain_name(code: CodeType) -> str:

@@ -161,7 +161,7 @@ class _Walker:
         name = node.eqn.params["name"] if node.primitive == "jit" else ""
         fused = outer.fused
         if not fused and name.startswith(LAYER_PREFIX):
-            fused = Fused(name.removeprefix(LAYER_PREFIX), node.site.frames)
+            fused = Fused(name.removeprefix(LAYER_PREFIX), node.site.frames, node.eqn.outvars)
         from_jax = node.site.frames is outer.site.frames
         body = Body(
             region or outer.region,

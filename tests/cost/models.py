@@ -1,6 +1,7 @@
 """The models of tests/data/cost/cost.json, and a language model of any size."""
 
 import functools
+import types
 
 import flax.linen as nn
 import jax
@@ -116,9 +117,14 @@ def scanned_lstm(layers, x, initial):
     return x
 
 
+def zeros(key, shape, dtype):
+    """Quicker to trace than a random initialiser."""
+    return jax.lax.full(shape, 0, dtype)
+
+
 class LlamaBlock(nnx.Module):
     def __init__(self, width, hidden, rngs):
-        linear = functools.partial(nnx.Linear, use_bias=False, rngs=rngs)
+        linear = functools.partial(nnx.Linear, use_bias=False, kernel_init=zeros, rngs=rngs)
         self.attention_norm = nnx.RMSNorm(width, rngs=rngs)
         self.q, self.o = linear(width, width), linear(width, width)
         self.k, self.v = linear(width, width // 8), linear(width, width // 8)
@@ -138,7 +144,8 @@ class Llama(nnx.Module):
     """With the defaults, the shapes of Llama 3 70B."""
 
     def __init__(self, depth=80, width=8192, hidden=28672, vocabulary=128256):
-        rngs = nnx.Rngs(0)
+        key = jax.random.key(0)
+        rngs = types.SimpleNamespace(params=lambda: key)  # `nnx.Rngs` is slow to trace.
         self.embed = nnx.Embed(vocabulary, width, rngs=rngs)
         self.blocks = nnx.List([LlamaBlock(width, hidden, rngs) for _ in range(depth)])
         self.norm = nnx.RMSNorm(width, rngs=rngs)

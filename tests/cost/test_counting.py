@@ -80,7 +80,9 @@ def test_counts_are_python_ints_beyond_64_bits():
     [
         lambda w, x: (x @ w, x @ w.T)[0],
         lambda w, x: jax.jit(lambda: (x @ w, x @ w.T))()[0],
-        lambda w, x: lax.scan(lambda c, _: ((c[0] @ w, c[1] @ w), c[1] @ w), (x, x), length=1)[0][0],
+        lambda w, x: lax.scan(lambda c, _: ((c[0] @ w, c[1] @ w), c[1] @ w), (x, x), length=1)[0][
+            0
+        ],
         lambda w, x: lax.cond(x[0, 0] > 0, lambda: (x @ w, x @ w.T), lambda: (x, x))[0],
         jax.grad(lambda w, x: (x @ w).sum()),
     ],
@@ -151,7 +153,9 @@ def test_custom_derivative_rules_are_what_counts():
     def by_vjp(w, x):
         return x @ w
 
-    by_vjp.defvjp(lambda w, x: (x @ w, (w, x)), lambda saved, g: (saved[1].T @ (g @ saved[0]), None))
+    by_vjp.defvjp(
+        lambda w, x: (x @ w, (w, x)), lambda saved, g: (saved[1].T @ (g @ saved[0]), None)
+    )
 
     @jax.custom_jvp
     def by_jvp(w, x):
@@ -183,7 +187,10 @@ def test_pallas_counts_the_whole_grid():
     def kernel(x, w, out):
         out[...] = x[...] @ w[...]
 
-    specs = [pl.BlockSpec((32, 64), lambda i, j: (i, 0)), pl.BlockSpec((64, 32), lambda i, j: (0, j))]
+    specs = [
+        pl.BlockSpec((32, 64), lambda i, j: (i, 0)),
+        pl.BlockSpec((64, 32), lambda i, j: (0, j)),
+    ]
     out = pl.BlockSpec((32, 32), lambda i, j: (i, j))
     call = pl.pallas_call(kernel, shaped(64, 64), grid=(2, 2), in_specs=specs, out_specs=out)
     s = summary(lambda w, x: (call(x, w), call(w, x))[0], shaped(64, 64), shaped(64, 64))

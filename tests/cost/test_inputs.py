@@ -127,7 +127,10 @@ def test_nnx_in_every_form():
         s = summary(*form)
         assert (named(s), s.total_state) == ([("linear", 72), ("norm", 16)], 16)
     rows = summary(model.encode, X).rows
-    assert [(row.type, row.notes) for row in rows] == [("dense", ()), *[("parameter", ("unused",))] * 2]
+    assert [(row.type, row.notes) for row in rows] == [
+        ("dense", ()),
+        *[("parameter", ("unused",))] * 2,
+    ]
 
 
 def test_an_nnx_step_that_updates_in_place():
@@ -171,7 +174,9 @@ def test_a_train_state_holds_more_than_parameters():
     state = jax.eval_shape(create, params=abstract_variables(model, X))
 
     def step(state, x):
-        return state.apply_gradients(grads=jax.grad(lambda p: model.apply(p, x).sum())(state.params))
+        return state.apply_gradients(
+            grads=jax.grad(lambda p: model.apply(p, x).sum())(state.params)
+        )
 
     s = summary(step, state, X)
     assert (named(s), s.total_state) == ([("Dense", 18)], 0)

@@ -219,7 +219,12 @@ def test_each_backward_pass_has_rows_of_its_own():
 )
 def test_pools(fn, kind, output, flops):
     (row,) = summary(lambda x: fn(x), X, param_argnums=None).rows
-    assert (row.type, row.input_shape, row.output_shape, row.flops) == (kind, X.shape, output, flops)
+    assert (row.type, row.input_shape, row.output_shape, row.flops) == (
+        kind,
+        X.shape,
+        output,
+        flops,
+    )
     s = summary(jax.value_and_grad(lambda x: fn(x).sum()), X, param_argnums=None)
     assert [(r.type, r.flops) for r in s.rows[::2]] == [(kind, flops), (f"{kind}_grad", flops)]
 
@@ -237,7 +242,9 @@ def test_pools(fn, kind, output, flops):
     ],
 )
 def test_nnx(make, kind):
-    assert [row.type for row in summary(nnx.eval_shape(lambda: make(nnx.Rngs(0))), X).rows] == [kind]
+    assert [row.type for row in summary(nnx.eval_shape(lambda: make(nnx.Rngs(0))), X).rows] == [
+        kind
+    ]
 
 
 @pytest.mark.parametrize("look_up", [lambda t, i: t[i], lambda t, i: jnp.take(t, i, axis=0)])
@@ -256,7 +263,9 @@ def test_embedding_and_loss(look_up):
 
 
 def test_views_get_no_row_and_the_rest_does():
-    s = summary(lambda x: jnp.sin(jnp.broadcast_to(x.T.reshape(-1)[:5], (3, 5))), X, param_argnums=None)
+    s = summary(
+        lambda x: jnp.sin(jnp.broadcast_to(x.T.reshape(-1)[:5], (3, 5))), X, param_argnums=None
+    )
     assert [(row.type, row.flops) for row in s.rows] == [("sin", 15)]
 
 
