@@ -19,7 +19,8 @@ struct LstmShape {
 template <class T>
 struct LstmLayer : LstmShape {
   bool reverse, time_major;
-  const T *w, *projection, *x;
+  int dropped_bits;  // Of h's mantissa at each step, to match a 16-bit state.
+  const T *w, *projection, *x, *h0, *c0;
   const bool *valid, *resets;
 
   // The time of the step that is taken after `k` others.
@@ -41,16 +42,15 @@ struct LstmLayer : LstmShape {
 
 template <class T>
 struct LstmForward : LstmLayer<T> {
-  const T *b, *h0, *c0;
-  int dropped_bits;  // Of h's mantissa at each step, to match a 16-bit state.
+  const T* b;
   T *y, *h, *c;
-  // For the backward pass: each step's activated gates, and the c and h that entered it.
-  T *saved_gates, *saved_c, *saved_h;
+  // For the backward pass: each step's activated gates and, with a projection, the h that entered.
+  T *saved_gates, *saved_h;
 };
 
 template <class T>
 struct LstmBackward : LstmLayer<T> {
-  const T *saved_c, *saved_h, *dy, *dh, *dc;
+  const T *saved_h, *dy, *dh, *dc;
   T* dz;  // Holds the saved gates on entry; each is overwritten by its gradient.
   T *dw, *db, *dprojection, *dx, *dh0, *dc0;
 };

@@ -1,4 +1,6 @@
 // Walks the recurrence back, turning the saved gates into dz, the gradient before the activations.
+#include <utility>
+
 #include "activations.h"
 #include "lstm_gradients.h"
 
@@ -27,7 +29,20 @@ void differentiate_gates(T* gates, const T* previous_c, int64_t width, const T* 
     store_first(gates + 2 * width + j, p * u * o * (1 - o), count);
     store_first(gates + 3 * width + j, q * i * (1 - g * g), count);
     store(dc + j, q * f);
-    if (out) store(out + j, o * u);
+    if (out) store_first(out + j, o * u, count);
+  }
+}
+
+// Advances c as the forward pass did, and leaves its old value in `entering`.
+template <class T>
+void replay_cell(const T* gates, int64_t width, T* c, T* entering, int64_t ahead) {
+  for (int64_t j = 0; j < width; j += kLanes<T>) {
+    const int64_t count = width - j;
+    for (const int gate : {0, 1, 3}) prefetch(gates + gate * width + j, ahead * 4 * width);
+    const Vec<T> old = load_first(c + j, count);
+    store_first(entering + j, old, count);
+    store(c + j, load_first(gates + width + j, count) * old +
+                     load_first(gates + j, count) * load_first(gates + 3 * width + j, count));
   }
 }
 
@@ -43,20 +58,40 @@ class GroupBackward {
                 const TransposedWeights<T>& weights, const Group& group, Team team)
       : lstm_(lstm), plan_(plan), weights_(weights), group_(group), team_(team) {}
 
-  void run() const {
+  void run() {
+    replay_cells();
     for (const auto [n, slot] : group_) {
       copy_row(row_of(lstm_.dh, n, lstm_.outputs), plan_.dh[slot], lstm_.outputs);
       copy_row(row_of(lstm_.dc, n, lstm_.hidden), plan_.dc[slot], lstm_.hidden);
     }
     for (int64_t k = lstm_.steps - 1; k >= 0; --k) step(lstm_.time(k));
     for (const auto [n, slot] : group_) {
+      if (T* h = awaiting_h(slot)) copy_row(lstm_.h0 + n * lstm_.hidden, h, lstm_.hidden);
       if (lstm_.dh0) copy_row(plan_.dh[slot], lstm_.dh0 + n * lstm_.outputs, lstm_.outputs);
       if (lstm_.dc0) copy_row(plan_.dc[slot], lstm_.dc0 + n * lstm_.hidden, lstm_.hidden);
     }
   }
 
  private:
-  void step(int64_t t) const {
+  // c follows from the gates for next to nothing, so the forward pass does not keep it.
+  void replay_cells() const {
+    const int64_t width = lstm_.hidden, ahead = lstm_.saved_position(0, lstm_.direction());
+    const Rows<T>& c = plan_.dc;  // Not yet in use.
+    for (const auto [n, slot] : group_) copy_row(lstm_.c0 + n * width, c[slot], width);
+    for (int64_t k = 0; k < lstm_.steps; ++k) {
+      const int64_t t = lstm_.time(k);
+      for (const auto [n, slot] : group_) {
+        if (!lstm_.is_valid(n, t)) continue;
+        if (lstm_.resets_before(n, t)) zero_row(c[slot], width);
+        const int64_t at = lstm_.saved_position(n, t);
+        replay_cell(lstm_.dz + at * lstm_.gates(), width, c[slot], plan_.entering + at * width,
+                    ahead);
+        if (lstm_.resets_after(n, t)) zero_row(c[slot], width);
+      }
+    }
+  }
+
+  void step(int64_t t) {
     Member active[kMaxGroupRows];
     Row<T> rows[kMaxGroupRows];
     int64_t count = 0;
@@ -74,13 +109,7 @@ class GroupBackward {
 
     for (int64_t i = 0; i < count; ++i) {
       const auto [n, slot] = active[i];
-      const int64_t at = lstm_.saved_position(n, t);
-      T* dz = lstm_.dz + at * lstm_.gates();
-      differentiate_gates(dz, lstm_.saved_c + at * lstm_.hidden, lstm_.hidden,
-                          lstm_.projected ? plan_.dunprojected[slot] : plan_.dh[slot],
-                          plan_.dc[slot], lstm_.projected ? plan_.every_unprojected[at] : nullptr,
-                          lstm_.saved_position(0, -lstm_.direction()));
-      rows[i] = {dz, nullptr, plan_.dh[slot]};
+      rows[i] = {differentiate(slot, lstm_.saved_position(n, t)), nullptr, plan_.dh[slot]};
     }
     multiply(team_, rows, count, weights_.recurrent, {1, t % 2 == 1});
 
@@ -88,6 +117,24 @@ class GroupBackward {
       if (lstm_.resets_before(active[i].n, t)) reset(active[i].slot);
     }
   }
+
+  // Returns dz.
+  const T* differentiate(int64_t slot, int64_t at) {
+    const int64_t width = lstm_.hidden, ahead = lstm_.saved_position(0, -lstm_.direction());
+    T *dz = lstm_.dz + at * lstm_.gates(), *c = plan_.entering + at * width;
+    if (lstm_.projected) {
+      differentiate_gates(dz, c, width, plan_.dunprojected[slot], plan_.dc[slot],
+                          plan_.every_unprojected[at], ahead);
+    } else {
+      T* h = std::exchange(awaiting_h(slot), c);
+      differentiate_gates(dz, c, width, plan_.dh[slot], plan_.dc[slot], h, ahead);
+      if (h) round_row(h, width, lstm_.dropped_bits);
+    }
+    return dz;
+  }
+
+  // Where dW expects the h that entered the step just walked back. Null if that is settled.
+  T*& awaiting_h(int64_t slot) { return awaiting_h_[slot - group_.members[0].slot]; }
 
   void add_dy(int64_t n, int64_t t, T* dh) const {
     const int64_t width = lstm_.outputs;
@@ -98,7 +145,8 @@ class GroupBackward {
     }
   }
 
-  void reset(int64_t slot) const {
+  void reset(int64_t slot) {
+    if (T* h = std::exchange(awaiting_h(slot), nullptr)) zero_row(h, lstm_.hidden);
     zero_row(plan_.dh[slot], lstm_.outputs);
     zero_row(plan_.dc[slot], lstm_.hidden);
   }
@@ -108,6 +156,7 @@ class GroupBackward {
   const TransposedWeights<T>& weights_;
   const Group& group_;
   Team team_;
+  T* awaiting_h_[kMaxGroupRows] = {};
 };
 
 }  // namespace
@@ -118,7 +167,7 @@ void lstm_backward(const LstmBackward<T>& lstm, Team team, void* scratch) {
   const BackwardPlan<T> plan(lstm, team.workers, arena);
   const TransposedWeights<T> weights{
       pack_transposed(team, lstm.w + lstm.inputs * lstm.gates(), lstm.gates(), lstm.outputs,
-                      plan.recurrent_weights),
+                      plan.weights),
       pack_transposed(team, lstm.projection, lstm.outputs, lstm.projected * lstm.hidden,
                       plan.projection)};
   for_each_group(lstm, plan, plan.ranking, team, [&](const Group& group, Team inner) {

@@ -69,7 +69,7 @@ class GroupForward {
       const int64_t t = lstm_.time(k);
       for (const auto [n, slot] : group_) {
         if (!lstm_.is_valid(n, t)) continue;
-        rows[count++] = {lstm_.x + lstm_.position(n, t) * lstm_.inputs, lstm_.b,
+        rows[count++] = {lstm_.x + lstm_.position(n, t) * lstm_.inputs, nullptr,
                          z(slot, k - first)};
       }
     }
@@ -87,10 +87,10 @@ class GroupForward {
         continue;
       }
       if (lstm_.resets_before(n, t)) reset(slot);
-      save_state(n, t, plan_.h(slot), plan_.c[slot]);
+      save_h(n, t, plan_.h(slot));
       active[count] = {n, slot};
       T* sum = z(slot, ahead);
-      rows[count++] = plan_.hoists_inputs ? Row<T>{plan_.h(slot), sum, sum}
+      rows[count++] = plan_.hoists_inputs ? Row<T>{plan_.h(slot), lstm_.b, sum, sum}
                                           : Row<T>{join_input(n, t, slot), lstm_.b, sum};
     }
     multiply(team_, rows, count,
@@ -120,17 +120,14 @@ class GroupForward {
   void emit(Member member, int64_t t) const {
     const int64_t width = lstm_.outputs;
     T* h = plan_.h(member.slot);
-    for (int64_t j = 0; lstm_.dropped_bits && j < width; j += kLanes<T>) {
-      store(h + j, round_mantissa<T>(load(h + j), lstm_.dropped_bits));
-    }
+    round_row(h, width, lstm_.dropped_bits);
     if (lstm_.y) copy_row(h, lstm_.y + lstm_.position(member.n, t) * width, width);
     if (lstm_.resets_after(member.n, t)) reset(member.slot);
   }
 
-  void save_state(int64_t n, int64_t t, const T* h, const T* c) const {
+  void save_h(int64_t n, int64_t t, const T* h) const {
     const int64_t at = lstm_.saved_position(n, t);
     if (lstm_.saved_h) copy_row(h, lstm_.saved_h + at * lstm_.outputs, lstm_.outputs);
-    if (lstm_.saved_c) copy_row(c, lstm_.saved_c + at * lstm_.hidden, lstm_.hidden);
   }
 
   void skip(int64_t n, int64_t t) const {
@@ -138,7 +135,7 @@ class GroupForward {
     if (lstm_.saved_gates) {
       zero_row(lstm_.saved_gates + lstm_.saved_position(n, t) * lstm_.gates(), lstm_.gates());
     }
-    save_state(n, t, nullptr, nullptr);
+    save_h(n, t, nullptr);
   }
 
   void reset(int64_t slot) const {

@@ -137,7 +137,7 @@ void finish_gradients(const LstmBackward<T>& lstm, const BackwardPlan<T>& plan, 
   constexpr double kParallelMultiplyAdds = 1 << 20;
   const int64_t rows = lstm.steps * lstm.batch, gates = lstm.gates();
   const Matrix<T> input_weights =
-      pack_transposed(team, lstm.w, gates, lstm.dx ? lstm.inputs : 0, plan.input_weights);
+      pack_transposed(team, lstm.w, gates, lstm.dx ? lstm.inputs : 0, plan.weights);
   const int64_t w_chunks = lstm.dw || lstm.db ? ceil_div(gates, plan.stripe_columns) : 0;
   const int64_t projection_chunks =
       lstm.dprojection ? ceil_div(lstm.outputs, plan.stripe_columns) : 0;
@@ -148,7 +148,8 @@ void finish_gradients(const LstmBackward<T>& lstm, const BackwardPlan<T>& plan, 
     if (chunk < w_chunks) {
       const StepRows<T> dz{lstm.dz, gates, gates, false};
       const StepRows<T> x{lstm.x, lstm.inputs, lstm.inputs, true};
-      const StepRows<T> h{lstm.saved_h, lstm.outputs, lstm.outputs, false};
+      const StepRows<T> h{lstm.projected ? lstm.saved_h : plan.entering, lstm.outputs, lstm.outputs,
+                          false};
       StripeGradient<T>(lstm, plan, alone, worker, dz, chunk)
           .run({{x, lstm.dw}, {h, row_of(lstm.dw, lstm.inputs, gates)}}, lstm.db);
     } else if (chunk < w_chunks + projection_chunks) {

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "activations.h"
 #include "lstm_plan.h"
-#include "simd.h"
 
 namespace jaxops {
 inline namespace JAXOPS_ISA {
@@ -25,6 +25,14 @@ JAXOPS_INLINE void zero_row(T* to, int64_t width) {
 template <class T>
 JAXOPS_INLINE void prefetch_row(const T* row, int64_t width, int64_t ahead = 0) {
   for (int64_t j = 0; j < width; j += kLineBytes / sizeof(T)) prefetch(row + j, ahead);
+}
+
+template <class T>
+JAXOPS_INLINE void round_row(T* row, int64_t width, int dropped_bits) {
+  for (int64_t j = 0; dropped_bits && j < width; j += kLanes<T>) {
+    store_first(row + j, round_mantissa<T>(load_first(row + j, width - j), dropped_bits),
+                width - j);
+  }
 }
 
 // Null for an absent array.

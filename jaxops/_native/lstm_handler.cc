@@ -41,6 +41,11 @@ void read_layer(const Call& call, LstmLayer<T>& s) {
   s.x = call.input<T>("x", {first, second, s.inputs});
   s.valid = call.optional_input<bool>("valid", {first, second});
   s.resets = call.optional_input<bool>("resets", {first, second});
+  s.h0 = call.input<T>("h0", {s.batch, s.outputs});
+  s.c0 = call.input<T>("c0", {s.batch, s.hidden});
+  const int64_t dropped_bits = call.integer("dropped_bits");
+  require(dropped_bits >= 0 && dropped_bits < 23, "dropped_bits is out of range");
+  s.dropped_bits = static_cast<int>(dropped_bits);
 }
 
 void forward(const Call& call) {
@@ -50,21 +55,14 @@ void forward(const Call& call) {
     LstmForward<T> s;
     read_layer(call, s);
     s.b = call.optional_input<T>("b", {s.gates()});
-    s.h0 = call.input<T>("h0", {s.batch, s.outputs});
-    s.c0 = call.input<T>("c0", {s.batch, s.hidden});
-    const int64_t dropped_bits = call.integer("dropped_bits");
-    require(dropped_bits >= 0 && dropped_bits < 23, "dropped_bits is out of range");
-    s.dropped_bits = static_cast<int>(dropped_bits);
     s.y = call.optional_output<T>("y", {first, second, s.outputs});
     s.h = call.optional_output<T>("h", {s.batch, s.outputs});
     s.c = call.optional_output<T>("c", {s.batch, s.hidden});
     s.saved_gates = call.optional_output<T>("saved_gates", {s.steps, s.batch, s.gates()});
-    s.saved_c = call.optional_output<T>("saved_c", {s.steps, s.batch, s.hidden});
     s.saved_h = call.optional_output<T>("saved_h", {s.steps, s.batch, s.outputs});
     const int64_t rows = s.steps * s.batch;
     prefer_huge_pages(s.y, rows * s.outputs * sizeof(T));
     prefer_huge_pages(s.saved_gates, rows * s.gates() * sizeof(T));
-    prefer_huge_pages(s.saved_c, rows * s.hidden * sizeof(T));
     prefer_huge_pages(s.saved_h, rows * s.outputs * sizeof(T));
     const Team team = team_of(call);
     lstm_forward<isa()>(s, team, call.scratch(plan_bytes<ForwardPlan<T>>(s, team.workers)));
@@ -81,8 +79,7 @@ void backward(const Call& call) {
     require(call.input<T>("saved_gates", {s.steps, s.batch, s.gates()}) == s.dz ||
                 s.steps * s.batch == 0,
             "dz must alias saved_gates");
-    s.saved_c = call.input<T>("saved_c", {s.steps, s.batch, s.hidden});
-    s.saved_h = call.input<T>("saved_h", {s.steps, s.batch, s.outputs});
+    s.saved_h = s.projected ? call.input<T>("saved_h", {s.steps, s.batch, s.outputs}) : nullptr;
     s.dy = call.optional_input<T>("dy", {first, second, s.outputs});
     s.dh = call.optional_input<T>("dh", {s.batch, s.outputs});
     s.dc = call.optional_input<T>("dc", {s.batch, s.hidden});

@@ -10,7 +10,8 @@ namespace jaxops {
 
 constexpr int64_t kMaxGroupRows = 64;    // Batch rows that one thread takes through time together.
 constexpr int64_t kInputBlockRows = 48;  // Rows and steps whose input products are formed at once.
-constexpr int64_t kGradientBlockRows = 192;  // Rows and steps per update of a weight gradient.
+constexpr int64_t kGradientBlockRows =
+    256;  // The most rows and steps per update of a weight gradient.
 constexpr int64_t kGradientBlockFeatures = 96;
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kWidestPanelBytes = 256;
@@ -102,12 +103,12 @@ template <class T>
 struct BackwardPlan : Grouping {
   BackwardPlan(const LstmShape& s, int64_t max_workers, Arena& arena)
       : Grouping(s, max_workers),
-        block_rows(std::min(kGradientBlockRows, s.batch * s.steps)),
+        block_rows(block_height(s.batch * s.steps)),
         stripe_columns(stripe_width(s.gates(), max_workers)),
         ranking(arena.take<RankedRow>(s.batch)),
-        input_weights(arena.take_packed<T>(s.gates(), s.inputs)),
-        recurrent_weights(arena.take_packed<T>(s.gates(), s.outputs)),
+        weights(arena.take_packed<T>(s.gates(), std::max(s.inputs, s.outputs))),
         projection(arena.take_packed<T>(s.projected * s.outputs, s.hidden)),
+        entering(arena.take<T>(s.steps * s.batch * s.hidden)),
         stripes(arena.take_packed<T>(max_workers * block_rows, stripe_columns)),
         features(arena, max_workers * block_rows, kGradientBlockFeatures),
         dh(arena, workers * rows, s.outputs),
@@ -115,6 +116,11 @@ struct BackwardPlan : Grouping {
         dunprojected(arena, s.projected * workers * rows, s.hidden),
         every_unprojected(arena, s.projected * s.steps * s.batch, s.hidden),
         every_dh(arena, s.projected * s.steps * s.batch, s.outputs) {}
+
+  // High blocks are faster, but on small problems their scratch would outweigh the gates.
+  static int64_t block_height(int64_t rows) {
+    return std::min(rows, std::clamp(rows / 12, kGradientBlockRows / 2, kGradientBlockRows));
+  }
 
   // Threads split a weight gradient by columns, so each sum has one owner and one order.
   static int64_t stripe_width(int64_t columns, int64_t max_workers) {
@@ -124,7 +130,8 @@ struct BackwardPlan : Grouping {
 
   int64_t block_rows, stripe_columns;
   RankedRow* ranking;
-  T *input_weights, *recurrent_weights, *projection;  // Transposed.
+  T *weights, *projection;  // Transposed; h's rows of w for the recurrence, then x's for dx.
+  T* entering;              // Per step, the c that entered it and, once that has been used, the h.
   T* stripes;
   Rows<T> features, dh, dc, dunprojected;
   Rows<T> every_unprojected, every_dh;  // What the projection's gradient is formed from.

@@ -50,12 +50,14 @@ Matrix<T> pack(Team team, const T* from, int64_t depth, int64_t columns, T* to);
 template <class T>
 Matrix<T> pack_transposed(Team team, const T* from, int64_t depth, int64_t columns, T* to);
 
-// One row of a product: out = left * matrix + addend. `addend` may be null, or `out`.
+// One row of a product: out = (start + left * matrix) + addend, where null stands for zeros. A sum
+// continued from `start` rounds exactly as an unbroken one. Either may be `out` itself.
 template <class T>
 struct Row {
   const T* left;
   const T* addend;
   T* out;
+  const T* start = nullptr;
 };
 
 struct Traversal {

@@ -37,11 +37,17 @@ void tile(const TileTask<T>& task) {
   const T* left[R];
   JAXOPS_UNROLL
   for (int r = 0; r < R; ++r) {
-    left[r] = task.rows[r].left;
+    const Row<T>& row = task.rows[r];
+    left[r] = row.left;
     JAXOPS_UNROLL
     for (int v = 0; v < V; ++v) {
       sums[r][v] = Vec<T>{};
-      if (v * kVectorBytes % 64 == 0) __builtin_prefetch(task.rows[r].out + column + v * kLanes<T>);
+      if (v * kVectorBytes % 64 == 0) __builtin_prefetch(row.out + column + v * kLanes<T>);
+    }
+    if (row.start) {
+      JAXOPS_UNROLL
+      for (int v = 0; v < V; ++v)
+        sums[r][v] = load_first(row.start + column + v * kLanes<T>, lanes);
     }
   }
 

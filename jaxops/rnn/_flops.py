@@ -7,7 +7,7 @@ from jaxops._core.op import Shapes
 
 # Per unit and step. Forward: five activations and four operations on them.
 _FORWARD_POINTWISE = 9
-_BACKWARD_POINTWISE = 27
+_BACKWARD_POINTWISE = 31
 
 
 class _Work(NamedTuple):

@@ -10,9 +10,12 @@ import jax
 WEIGHTS = ("w", "b", "projection")
 INPUTS = (*WEIGHTS, "x", "h0", "c0")
 OUTPUTS = ("y", "h", "c")
-# What the forward pass keeps, time-major: each step's gates, and the c and h that entered it.
-SAVED = ("saved_gates", "saved_c", "saved_h")
-SEQUENCES = ("x", "dx", "y", "dy", "valid", "resets", *SAVED)
+# What the forward pass keeps, time-major: each step's gates, from which c and h follow cheaply,
+# and the h that entered each step if a projection makes that dear.
+SAVED = ("saved_gates", "saved_h")
+# What it keeps in their place with `recompute`: the state that entered each segment.
+CHECKPOINTS = ("segment_h", "segment_c")
+SEQUENCES = ("x", "dx", "y", "dy", "valid", "resets", *SAVED, "saved_c")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +27,13 @@ class Recurrence:
     dropped_bits: int  # Of h's mantissa at each step, so that a 16-bit state loses nothing more.
 
     def time_axis(self, name: str) -> int:
-        return 0 if self.time_major or name in SAVED else 1
+        return 0 if self.time_major or name.startswith("saved_") else 1
 
     def batch_axis(self, name: str) -> int | None:
         if name.removeprefix("d") in WEIGHTS:
             return None
+        if name in CHECKPOINTS:
+            return 1
         return 1 - self.time_axis(name) if name in SEQUENCES else 0
 
     def swap(self, name: str, array: jax.Array) -> jax.Array:

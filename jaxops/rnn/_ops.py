@@ -19,12 +19,16 @@ from jaxops._core.op import Op, Shapes
 from jaxops._core.primitive import define
 from jaxops._core.sharding import Arrays
 from jaxops.rnn import _flops, _kernels, _xla
-from jaxops.rnn._layout import INPUTS, OUTPUTS, SAVED, Recurrence
+from jaxops.rnn._layout import CHECKPOINTS, INPUTS, OUTPUTS, SAVED, Recurrence
 from jaxops.rnn._segments import backward_in_segments, forward_in_segments
 
 
 def _differentials(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(f"d{name}" for name in names)
+
+
+def _saved(operands: Arrays) -> tuple[str, ...]:
+    return SAVED if "projection" in operands else ("saved_gates",)
 
 
 def _without(arrays: Arrays, names: Iterable[str]) -> Arrays:
@@ -42,13 +46,15 @@ class _LstmOp(Op, abc.ABC):
 
     def shapes(self, operands: Shapes) -> Shapes:
         x, h0, c0 = operands["x"], operands["h0"], operands["c0"]
-        saved = self._steps(operands)
-        if self.recompute:
-            saved = -(-saved // self._segment_length(operands))
+        steps = self._steps(operands)
+        segments = -(-steps // self._segment_length(operands)) if self.recompute else 0
         shapes = {name: operands[name].shape for name in INPUTS if name in operands}
         shapes |= {"y": (*x.shape[:2], h0.shape[1]), "h": h0.shape, "c": c0.shape}
-        shapes |= {"saved_h": (saved, *h0.shape), "saved_c": (saved, *c0.shape)}
-        shapes["saved_gates"] = (saved, c0.shape[0], 4 * c0.shape[1])
+        shapes |= {
+            "saved_gates": (steps, c0.shape[0], 4 * c0.shape[1]),
+            "saved_h": (steps, *h0.shape),
+        }
+        shapes |= {"segment_h": (segments, *h0.shape), "segment_c": (segments, *c0.shape)}
         return {n: jax.ShapeDtypeStruct(shapes[n.removeprefix("d")], x.dtype) for n in self.results}
 
     def _steps(self, operands: Shapes) -> int:
@@ -81,7 +87,7 @@ class Forward(_LstmOp):
         return _flops.forward(operands)
 
     def jvp(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-        saved = ("saved_c", "saved_h") if self.recompute else SAVED
+        saved = CHECKPOINTS if self.recompute else _saved(operands)
         outputs = [name for name in self.results if name in OUTPUTS]
         out = self._as(Forward, (*outputs, *saved))(**operands)
         if not outputs:
@@ -94,7 +100,7 @@ class Forward(_LstmOp):
         return out, {name: moved[f"d{name}"] for name in outputs}
 
     def _saves_segments(self) -> bool:
-        return self.recompute and any(name in SAVED for name in self.results)
+        return any(name in CHECKPOINTS for name in self.results)
 
     def _in_segments(self, run: Any, operands: Arrays) -> Arrays:
         return forward_in_segments(self.options, run, operands, self._segment_length(operands))
@@ -167,14 +173,14 @@ class Backward(_LstmOp):
         return {f"d{name}": gradient for name, gradient in gradients.items()}
 
     def _recomputing(self, forward: Any, backward: Any, operands: Arrays) -> Arrays:
-        again = self._as(Forward, SAVED, recompute=False)
+        again = self._as(Forward, _saved(operands), recompute=False)
         back = self._as(Backward, dict.fromkeys((*self.results, "dh0", "dc0")), recompute=False)
 
         def segment(part: Arrays, index: Any) -> Arrays:
-            part = part | {"h0": operands["saved_h"][index], "c0": operands["saved_c"][index]}
+            part = part | {"h0": operands["segment_h"][index], "c0": operands["segment_c"][index]}
             return backward(back, part | forward(again, part))
 
         length = self._segment_length(operands)
         return backward_in_segments(
-            self.options, segment, _without(operands, SAVED), self.results, length
+            self.options, segment, _without(operands, CHECKPOINTS), self.results, length
         )

@@ -16,7 +16,7 @@ SegmentPass = Callable[[Arrays, Any], Arrays]
 def forward_in_segments(
     options: Recurrence, run: Callable[[Arrays], Arrays], operands: Arrays, length: int
 ) -> Arrays:
-    """The forward results; saved_h and saved_c hold only the state entering each segment."""
+    """The forward results, and the state that entered each segment."""
     x, h0, c0 = operands["x"], operands["h0"], operands["c0"]
     count = -(-x.shape[options.time_axis("x")] // length)
 
@@ -24,12 +24,12 @@ def forward_in_segments(
         new = run(part | {"h0": out["h"], "c0": out["c"]})
         return new | {
             "y": _write(options, "y", out["y"], new["y"], start),
-            "saved_h": out["saved_h"].at[index].set(out["h"]),
-            "saved_c": out["saved_c"].at[index].set(out["c"]),
+            "segment_h": out["segment_h"].at[index].set(out["h"]),
+            "segment_c": out["segment_c"].at[index].set(out["c"]),
         }
 
     out = {"h": h0, "c": c0, "y": _zeros((*x.shape[:2], h0.shape[1]), x)}
-    out |= {"saved_h": _zeros((count, *h0.shape), x), "saved_c": _zeros((count, *c0.shape), x)}
+    out |= {"segment_h": _zeros((count, *h0.shape), x), "segment_c": _zeros((count, *c0.shape), x)}
     return _fold(options, advance, out, operands, length, last_first=options.reverse)
 
 

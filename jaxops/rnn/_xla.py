@@ -1,6 +1,7 @@
 """The LSTM in plain JAX: the definition, and the hand-written backward pass."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jaxops.rnn._segments import backward_in_segments
 # Weight gradients are formed from this many rows and steps at a time, so dz is never whole.
 _GRADIENT_ROWS = 640
 
+State = tuple[jax.Array, jax.Array]
+
 _dot = functools.partial(jnp.matmul, precision="highest")
 _outer_sum = functools.partial(jnp.einsum, "tni,tnj->ij", precision="highest")
 
@@ -22,15 +25,23 @@ def _keep(flags: jax.Array | None, value: jax.Array, otherwise: jax.Array | int 
     return value if flags is None else jnp.where(flags[..., None], value, otherwise)
 
 
-def _reset(at: Arrays, h: jax.Array, c: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _reset(at: Arrays, h: jax.Array, c: jax.Array) -> State:
     carries_on = ~at["resets"] if "resets" in at else None
     return _keep(carries_on, h), _keep(carries_on, c)
 
 
+def _per_gate(like: jax.Array, *, sigmoid: float, tanh: float) -> np.ndarray:
+    return np.repeat(np.array([sigmoid] * 3 + [tanh], like.dtype), like.shape[-1] // 4)[None]
+
+
 def _activate(z: jax.Array) -> jax.Array:
     # sigmoid(z) = tanh(z / 2) / 2 + 1 / 2, and one tanh over all gates is the fastest.
-    scale = np.repeat(np.array([0.5, 0.5, 0.5, 1], z.dtype), z.shape[-1] // 4)[None]
+    scale = _per_gate(z, sigmoid=0.5, tanh=1)
     return jnp.tanh(z * scale) * scale + (1 - scale)
+
+
+def _slope(gates: jax.Array) -> jax.Array:
+    return (1 - gates) * (gates + _per_gate(gates, sigmoid=0, tanh=1))
 
 
 def _round(h: jax.Array, dropped_bits: int) -> jax.Array:
@@ -41,38 +52,62 @@ def _round(h: jax.Array, dropped_bits: int) -> jax.Array:
     return h + jax.lax.stop_gradient(rounded - h)
 
 
-def forward(options: Recurrence, operands: Arrays, wanted: tuple[str, ...]) -> Arrays:
-    def step(state: tuple[jax.Array, jax.Array], at: Arrays) -> tuple[tuple, Arrays]:
+def _scan(
+    options: Recurrence,
+    operands: Arrays,
+    names: tuple[str, ...],
+    cell: Callable[[jax.Array, jax.Array, Arrays], tuple[jax.Array, jax.Array, Arrays]],
+) -> tuple[State, Arrays]:
+    """Runs `cell(h, c, step's arrays) -> (h, c, outputs)` under the rules for masks and resets."""
+
+    def step(state: State, at: Arrays) -> tuple[State, Arrays]:
         valid = at.get("valid")
         old_h, old_c = state if options.reverse else _reset(at, *state)
-        saved_h, saved_c = _keep(valid, old_h), _keep(valid, old_c)
-        z = _dot(jnp.concatenate([_keep(valid, at["x"]), saved_h], axis=1), operands["w"])
+        h, c, out = cell(_keep(valid, old_h), _keep(valid, old_c), at)
+        state = _keep(valid, h, old_h), _keep(valid, c, old_c)
+        return _reset(at, *state) if options.reverse else state, out
+
+    present = [name for name in (*names, "valid", "resets") if name in operands]
+    inputs = {name: options.swap(name, operands[name]) for name in present}
+    return jax.lax.scan(step, (operands["h0"], operands["c0"]), inputs, reverse=options.reverse)
+
+
+def forward(options: Recurrence, operands: Arrays, wanted: tuple[str, ...]) -> Arrays:
+    def cell(old_h: jax.Array, c: jax.Array, at: Arrays) -> tuple[jax.Array, jax.Array, Arrays]:
+        z = _dot(jnp.concatenate([_keep(at.get("valid"), at["x"]), old_h], axis=1), operands["w"])
         gates = _activate(z + operands["b"][None] if "b" in operands else z)
         i, f, o, g = jnp.split(gates, 4, axis=1)
-        c = f * saved_c + i * g
+        c = f * c + i * g
         h = o * jnp.tanh(c)
         if "projection" in operands:
             h = _dot(h, operands["projection"])
         h = _round(h, options.dropped_bits)
-        state = _keep(valid, h, old_h), _keep(valid, c, old_c)
-        out = {"y": _keep(valid, h), "saved_gates": gates, "saved_c": saved_c, "saved_h": saved_h}
-        return (
-            _reset(at, *state) if options.reverse else state,
-            {name: value for name, value in out.items() if name in wanted},
-        )
+        out = {"y": _keep(at.get("valid"), h), "saved_gates": gates, "saved_h": old_h}
+        return h, c, {name: value for name, value in out.items() if name in wanted}
 
-    inputs = {n: options.swap(n, operands[n]) for n in ("x", "valid", "resets") if n in operands}
-    (h, c), out = jax.lax.scan(
-        step, (operands["h0"], operands["c0"]), inputs, reverse=options.reverse
-    )
+    (h, c), out = _scan(options, operands, ("x",), cell)
     return {"h": h, "c": c} | {name: options.swap(name, value) for name, value in out.items()}
+
+
+def _replay(options: Recurrence, operands: Arrays) -> Arrays:
+    """The c and h that entered each step, from the saved gates."""
+
+    def cell(old_h: jax.Array, old_c: jax.Array, at: Arrays) -> tuple[jax.Array, jax.Array, Arrays]:
+        i, f, o, g = jnp.split(at["saved_gates"], 4, axis=1)
+        c = f * old_c + i * g
+        if "saved_h" in operands:
+            return old_h, c, {"saved_c": old_c}
+        h = _round(o * jnp.tanh(c), options.dropped_bits)
+        return h, c, {"saved_c": old_c, "saved_h": old_h}
+
+    return _scan(options, operands, ("saved_gates",), cell)[1]
 
 
 def backward(options: Recurrence, operands: Arrays, wanted: tuple[str, ...]) -> Arrays:
     x, w = operands["x"], operands["w"]
     input_weights, recurrent_weights = w[: x.shape[2]].T, w[x.shape[2] :].T
 
-    def step(carry: tuple[jax.Array, jax.Array], at: Arrays) -> tuple[tuple, Arrays]:
+    def step(carry: State, at: Arrays) -> tuple[State, Arrays]:
         valid = at.get("valid")
         old_dh, old_dc = _reset(at, *carry) if options.reverse else carry
         dh = _keep(valid, old_dh + at["dy"] if "dy" in at else old_dh)
@@ -80,8 +115,8 @@ def backward(options: Recurrence, operands: Arrays, wanted: tuple[str, ...]) -> 
         i, f, o, g = jnp.split(at["saved_gates"], 4, axis=1)
         u = jnp.tanh(f * at["saved_c"] + i * g)
         q = old_dc + p * o * (1 - u * u)
-        blocks = q * g * i * (1 - i), q * at["saved_c"] * f * (1 - f), p * u * o * (1 - o)
-        dz = _keep(valid, jnp.concatenate([*blocks, q * i * (1 - g * g)], axis=1))
+        dgates = jnp.concatenate([q * g, q * at["saved_c"], p * u, q * i], axis=1)
+        dz = _keep(valid, dgates * _slope(at["saved_gates"]))
         carry = _keep(valid, _dot(dz, recurrent_weights), old_dh), _keep(valid, q * f, old_dc)
         out = {"dz": dz}
         if "dprojection" in wanted:
@@ -102,4 +137,6 @@ def backward(options: Recurrence, operands: Arrays, wanted: tuple[str, ...]) -> 
         return gradients
 
     length = max(1, _GRADIENT_ROWS // max(1, operands["h0"].shape[0]))
-    return backward_in_segments(options, segment, operands, wanted, length)
+    return backward_in_segments(
+        options, segment, operands | _replay(options, operands), wanted, length
+    )

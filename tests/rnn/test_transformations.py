@@ -119,7 +119,7 @@ def test_the_first_pass_under_checkpoint_saves_nothing(native):
     assert sorted("saved_gates" in call for call in calls) == [False, True, True]
 
 
-@pytest.mark.parametrize(("recompute", "arrays"), [(False, 6), (True, 0.1)])
+@pytest.mark.parametrize(("recompute", "arrays"), [(False, 4), (True, 0.1)])
 def test_what_is_kept_for_the_backward_pass(implementation, recompute, arrays):
     params, x = rnn.init(jax.random.key(0), 1, 32), jnp.ones((4, 2500, 1))
     run = partial(lstm, implementation=implementation, recompute=recompute)
