@@ -11,6 +11,7 @@ from benchmarks import tabulate_water as water
 from benchmarks.report import duration, ratio
 from benchmarks.timing import Side
 from jaxops import potential, tabulate
+from jaxops._native import max_workers
 from jaxops.interop import deepmd
 
 OPS = ("Forward", "Grad", "GradGrad")
@@ -154,6 +155,23 @@ def against_plain_jax(page):
     )
 
 
+def bounds(page):
+    """The forward kernel's traffic from L2, beside the fastest plain read of L2 that NumPy has."""
+    table, em_x, em, _ = training_arguments(4096)
+    row_of_slot = np.floor((em_x - table.grid.lower) / table.grid.stride)
+    rows_read = len(em_x) + np.count_nonzero(np.diff(row_of_slot))
+    resident = np.zeros(100_000, np.int32)
+    sides = {"kernel": harness.jitted(fusion, table, em_x, em), "read": resident.max}
+    timings = harness.compare(sides, tolerance=None)
+    rate = rows_read * table.coefficients[0].nbytes / timings.seconds("kernel") / 1e9
+    peak = max_workers() * resident.nbytes / timings.seconds("read") / 1e9
+    page.text(
+        f"The forward kernel is bound by reading the table's rows from the L2 cache. At 4096 atoms "
+        f"in float32 it reads {rate:.0f} GB/s of them, {rate / peak:.0%} of the {peak:.0f} GB/s at "
+        "which all cores would scan an array in L2 with NumPy."
+    )
+
+
 def scaling(page):
     table, *arrays = training_arguments(4096)
     rows = []
@@ -213,6 +231,8 @@ def main():
     else:
         page.text("DeePMD-kit's op was not measured: pass `--deepmd-python`.")
     against_plain_jax(page)
+    if jax.default_backend() == "cpu":
+        bounds(page)
     scaling(page)
     compression(page)
     page.finish(args.update_docs)

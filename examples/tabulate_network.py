@@ -54,9 +54,7 @@ def main():
     }.items():
         got, want = (np.asarray(jax.jit(derive(f))(em_x)) for f in (by_table, by_network))
         differences[name] = np.abs(got - want).max() / np.abs(want).max()
-        print(
-            f"The {name} differs from the network's by {differences[name]:.0e} of its largest entry."
-        )
+        print(f"Relative difference from the network's own {name}: {differences[name]:.0e}")
     return differences
 
 

@@ -196,9 +196,7 @@ def main(argv=None):
         types, training, validation = read_data(args.data)
     except (OSError, EOFError, ValueError) as error:
         parser.error(str(error))
-    print(
-        f"{len(training.box)} training, {len(validation.box)} validation frames of {len(types)} atoms"
-    )
+    print(f"{len(training.box)} training, {len(validation.box)} validation frames")
 
     model = train(types, training, args.steps)
     compressed = potential.compress(model, CLOSEST)

@@ -175,6 +175,7 @@ void contract_atom(const Problem<T>& p, int64_t atom, T* out) {
     Tile<T> tile(p, atom * p.slots + slot,
                  static_cast<int>(std::min<int64_t>(kTile, p.slots - slot)));
     if (atom + 1 < p.atoms) prefetch_inputs(p, atom + 1);
+    prefetch_atom(out, 0, p.channels * p.width);
     tile.find_runs(!p.scale);
     with_orders(p.weights, tile.any_outside || p.dx, [&](auto orders) {
       for_each_channel_block(p.channels, [&](auto block, int64_t channel, int channels) {

@@ -250,8 +250,9 @@ void for_each_channel_block(int64_t channels, const Body& body) {
 // Calls body(item) for each item, in chunks of some microseconds. No result depends on the split.
 template <class Body>
 void parallel_items(const Pool& pool, int64_t items, int64_t values_per_item, const Body& body) {
-  constexpr int64_t kValuesPerChunk = 1 << 16, kChunksPerWorker = 3;
-  const int64_t size = ceil_div(kValuesPerChunk, std::max<int64_t>(values_per_item, 256));
+  constexpr int64_t kValuesPerChunk = 1 << 16, kChunksPerWorker = 3, kMostChunks = 256;
+  const int64_t least = ceil_div(kValuesPerChunk, std::max<int64_t>(values_per_item, 256));
+  const int64_t size = std::max(least, items / kMostChunks);
   const int64_t chunks = ceil_div(items, size);
   parallel_for(pool, chunks, ceil_div(chunks, kChunksPerWorker), [&](int64_t chunk, int64_t) {
     const int64_t end = std::min(items, (chunk + 1) * size);

@@ -216,9 +216,9 @@ class _Plan:
                     return grid, coefficients
                 raise ValueError(
                     f"tolerance {goal:.2g} cannot be met: at stride {grid.stride:.2g} the error "
-                    f"reached is {errors.value:.2g} in value and {errors.slope:.2g} in slope. Either "
-                    f"fn has a kink (as relu does), {self.dtype} is too coarse, or coarse_stride is "
-                    "too wide. Pass a larger tolerance, or a stride"
+                    f"reached is {errors.value:.2g} in value and {errors.slope:.2g} in slope. "
+                    f"Either fn has a kink (as relu does), {self.dtype} is too coarse, or "
+                    "coarse_stride is too wide. Pass a larger tolerance, or a stride"
                 )
 
     @property

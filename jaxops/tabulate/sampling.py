@@ -1,4 +1,4 @@
-"""Evaluates a function and its first two derivatives in float64, whatever dtype it was written for."""
+"""Evaluates a function and its first two derivatives in float64, whatever its own dtypes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -54,8 +54,8 @@ def import_table(table: ArrayLike, table_info: Any, *, two_sided: bool = False) 
         ) from None
     if any(r.rows != whole_rows(r.end - r.start, r.stride) for r in grid.ranges()[:2]):
         warnings.warn(
-            f"a stride in table_info {info.tolist()} does not divide its range. DeePMD-kit misplaces "
-            "the later rows of such a table; tabulate the network again",
+            f"a stride in table_info {info.tolist()} does not divide its range. DeePMD-kit "
+            "misplaces the later rows of such a table; tabulate the network again",
             stacklevel=2,
         )
     return Table(jnp.asarray(array.reshape(len(array), -1, TERMS).swapaxes(1, 2)), grid)

@@ -1,0 +1,168 @@
+import dataclasses
+import pickle
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+from jaxops import potential
+from jaxops.interop import deepmd
+from tests.tabulate.helpers import assert_close
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+DATA = Path(__file__).parents[1] / "data" / "potential"
+EXPECTED = dict(np.load(DATA / "expected.npz"))
+COORD, TYPES, BOX = (EXPECTED[key] for key in ("coord", "types", "box"))
+
+
+@pytest.fixture
+def model():
+    return deepmd.load_model(DATA / "two_sides.dp")
+
+
+def displacements():
+    """To the nearest image, by trying them all."""
+    wrapped = COORD @ np.linalg.inv(BOX) % 1 @ BOX
+    shifts = np.stack(np.meshgrid(*[[-1, 0, 1]] * 3), -1).reshape(-1, 3) @ BOX
+    d = (wrapped[None] - wrapped[:, None])[:, :, None] + shifts
+    nearest = np.linalg.norm(d, axis=-1).argmin(-1)
+    return np.take_along_axis(d, nearest[..., None, None], axis=2)[:, :, 0]
+
+
+@pytest.mark.parametrize("name", ["one_side.yaml", "two_sides.dp", "two_sides_compressed.dp"])
+def test_atomic_energies_match_deepmd(name):
+    loaded = deepmd.load_model(DATA / name)
+    assert loaded.type_map == ("A", "B", "C")
+    assert len(loaded.tables) == (2 if "compressed" in name else 0)
+    near = np.linalg.norm(displacements(), axis=-1) < loaded.rcut
+    np.fill_diagonal(near, False)
+    assert (near[:, TYPES == 0].sum(1) > loaded.sel[0]).any()
+    assert_close(potential.energy(loaded, COORD, TYPES, BOX, per_atom=True), EXPECTED[name])
+
+
+@pytest.mark.parametrize("name", ["one_side.yaml", "two_sides.dp"])
+def test_compression_keeps_the_energies(name):
+    compressed = potential.compress(deepmd.load_model(DATA / name), 1.5)
+    assert_close(
+        potential.energy(compressed, COORD, TYPES, BOX, per_atom=True), EXPECTED[name], 1e-10
+    )
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_real_models_energy_forces_virial_and_hessian(compressed, shared):
+    real = deepmd.load_model(shared("reference/tabulate/model.yaml"))
+    real = potential.compress(real, 0.8) if compressed else real
+    want = np.load(shared("reference/tabulate/model_expected.npz"))
+
+    def strained(coord, strain, box):
+        deform = jnp.eye(3) + strain
+        atoms = potential.energy(real, coord @ deform, want["types"], box @ deform, per_atom=True)
+        return atoms.sum(), atoms
+
+    frames = jax.jit(jax.vmap(jax.value_and_grad(strained, (0, 1), has_aux=True), (0, None, 0)))
+    got = frames(want["coord"], np.zeros((3, 3)), want["box"])
+    assert_close(got, (want["energy"], want["atom_energy"], -want["force"], -want["virial"]), 1e-8)
+
+    def cluster(flat):
+        return potential.energy(real, flat.reshape(-1, 3), want["cluster_types"])
+
+    both = jax.jit(lambda x: (jax.value_and_grad(cluster)(x), jax.hessian(cluster)(x)))
+    first, hessian = both(want["cluster_coord"].ravel())
+    assert_close(first, (want["cluster_energy"], -want["cluster_force"].ravel()), 1e-8)
+    assert_close(hessian, want["cluster_hessian"], 1e-6)
+
+
+def test_a_shuffled_list_with_a_skin_and_traced_faults(model):
+    near = np.linalg.norm(displacements(), axis=-1) < model.rcut + 0.5
+    rng = np.random.default_rng(0)
+    padding = rng.choice([-1, len(near)], near.shape)
+    neighbors = rng.permuted(np.where(near, np.arange(len(near)), padding), axis=1)
+
+    @jax.jit
+    @jax.value_and_grad
+    def traced(coord, types, box, neighbors):
+        return potential.energy(model, coord, types, box, neighbors=neighbors)
+
+    good = {"coord": COORD, "types": TYPES, "box": BOX, "neighbors": neighbors}
+    assert_close(traced(*good.values())[0], EXPECTED["two_sides.dp"].sum())
+    lost = np.where(np.arange(24)[:, None] == 3, np.nan, COORD)
+    faults = {"coord": lost, "types": TYPES + 1, "box": BOX / 2, "neighbors": neighbors + 1}
+    for name, value in faults.items():
+        energy, gradient = traced(*(good | {name: value}).values())
+        assert np.isnan(energy) and np.isnan(gradient).any(), name
+
+
+def test_memory_with_a_list_is_linear_in_the_atoms(model):
+    def memory(atoms):
+        def energy(coord, types, neighbors):
+            return potential.energy(model, coord, types, BOX, neighbors=neighbors)
+
+        args = np.zeros((atoms, 3)), np.zeros(atoms, int), np.zeros((atoms, 20), int)
+        return jax.jit(energy).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(20_000) < 4000 * 20_000  # One byte for each pair would be five times this.
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"box": BOX / 2}, "at least 2 \\* rcut = 6.6"),
+        ({"box": np.array([[9.0, 0, 0], [8, 4, 0], [0, 0, 9]])}, "too small"),
+        ({"box": np.zeros((3, 3))}, "box=None"),
+        ({"box": BOX.ravel()}, r"box must have shape .*\(3, 3\)"),
+        ({"types": TYPES + 1}, r"types .*\(0 to 2\), got 3"),
+        ({"positions": COORD[None]}, "use jax.vmap"),
+        ({"neighbors": np.zeros((2, 50), int)}, "dense list"),
+        ({"neighbors": np.full((24, 2), 25)}, "got 25"),
+    ],
+)
+def test_bad_systems_are_refused(model, change, message):
+    with pytest.raises(ValueError, match=message):
+        potential.energy(model, **{"positions": COORD, "types": TYPES, "box": BOX} | change)
+
+
+def test_no_atoms_and_a_lone_atom(model):
+    assert potential.energy(model, COORD[:0], TYPES[:0]) == 0
+    gradient = jax.jit(jax.grad(lambda x: potential.energy(model, x, TYPES[:1])))(COORD[:1])
+    np.testing.assert_array_equal(gradient, 0)
+
+
+def test_calibrate(model):
+    roomy = dataclasses.replace(model, sel=(8, 8, 8))
+    calibrated = potential.calibrate(roomy, np.stack([COORD, COORD]), TYPES, BOX)
+    r = np.linalg.norm(displacements(), axis=-1) + 9 * np.eye(24)
+    q = np.clip((r - model.rcut_smth) / (model.rcut - model.rcut_smth), 0, 1)
+    s = (1 - 10 * q**3 + 15 * q**4 - 6 * q**5) / r  # Its 24 columns are as many as the slots.
+    for kind in range(3):
+        own = s[kind == TYPES]
+        assert_close(calibrated.mean[kind, 0], np.array([own.mean(), 0, 0, 0]))
+        pooled = max(0.01, np.sqrt((own**2).mean() / 3))
+        assert_close(calibrated.std[kind, 0], np.array([own.std(), *[pooled] * 3]))
+
+
+def test_training_resumes_from_pickle_and_orbax_and_leaves_the_statistics(tmp_path):
+    sizes = {"embedding": [2], "axis_neuron": 1, "fitting": [3], "dtype": np.float32}
+    fresh = potential.init(jax.random.key(0), sel=[4], rcut=3.0, rcut_smth=1.0, **sizes)
+    start, optimizer = potential.compress(fresh, 1.5, stride=0.25), optax.adam(1e-2)
+
+    @jax.jit
+    def step(model, state):
+        gradients = jax.grad(potential.energy)(model, np.float32(COORD), 0 * TYPES, np.float32(BOX))
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(model, updates), state
+
+    saved = step(start, optimizer.init(start))
+    for name in ("mean", "std", "energy_bias"):
+        np.testing.assert_array_equal(getattr(saved[0], name), getattr(start, name))
+    assert (saved[0].tables[0].coefficients != start.tables[0].coefficients).any()
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", saved)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "model", (start, optimizer.init(start)))
+    for copy in (restored, pickle.loads(pickle.dumps(saved))):
+        jax.tree.map(np.testing.assert_array_equal, step(*copy), step(*saved))
