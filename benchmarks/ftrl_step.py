@@ -56,7 +56,7 @@ def main():
     page = report.Report("ftrl_step")
     decorated = sparse.sparsify(step, strict=True)
     sides = {"sparsify": Training(decorated, LARGE), "undecorated": Training(step, LARGE)}
-    timings = harness.compare(sides, tolerance=1e-2, rounds=5)
+    timings = harness.compare(sides, tolerance=1e-2, rounds=5, round_seconds=0.6)
     small = Training(decorated, SMALL)
     scaling = harness.compare({"large": sides["sparsify"], "small": small}, tolerance=None)
 
@@ -70,10 +70,11 @@ def main():
         f"{PICKS:,} picks, per call",
         [*rows, row("sparsify", SMALL, small, scaling.seconds("small"))],
     )
+    gain = report.ratio(timings.speedup("sparsify", "undecorated"))
+    growth = report.ratio(scaling.speedup("small", "large"))
     page.text(
-        f"On {LARGE:,} rows, `sparsify` is {report.ratio(timings.speedup('sparsify', 'undecorated'))} "
-        f"as fast as the undecorated step, and takes {report.ratio(scaling.speedup('small', 'large'))} "
-        f"as long as on {SMALL:,} rows."
+        f"On {LARGE:,} rows, `sparsify` is {gain} as fast as the undecorated step, and takes "
+        f"{growth} as long as on {SMALL:,} rows."
     )
     page.finish(arguments.update_docs)
 

@@ -46,8 +46,8 @@ def signed(indices: jax.Array, rows: int) -> jax.Array:
     """As int32 or int64, which can hold `rows`. An unsigned index too large stays out of range."""
     wide = indices.dtype.itemsize > 4 or rows > np.iinfo(np.int32).max
     dtype = np.dtype(np.int64 if wide else np.int32)
-    if np.iinfo(indices.dtype).max > np.iinfo(dtype).max:
-        indices = jnp.minimum(indices, indices.dtype.type(np.iinfo(dtype).max))
+    if jnp.iinfo(indices.dtype).max > jnp.iinfo(dtype).max:
+        indices = jnp.minimum(indices, indices.dtype.type(jnp.iinfo(dtype).max))
     return indices.astype(dtype)
 
 

@@ -103,13 +103,13 @@ def _hyper(w: checks.Array, nz: checks.Array, *values: Any) -> checks.Array:
 
 @layer("ftrl")
 def _ftrl(w: Any, nz: Any, g: Any, hyper: Any) -> tuple[jax.Array, jax.Array]:
-    wide = (x.astype(hyper.dtype) for x in (w, nz[..., 0], nz[..., 1], g))
-    new_w, n, z = Rule("classic").step(*wide, hyper=Hyper(*hyper))
+    wide, n, z, g = (x.astype(hyper.dtype) for x in (w, nz[..., 0], nz[..., 1], g))
+    new_w, n, z = Rule("classic").step(wide, n, z, g, Hyper(*hyper))
     return new_w.astype(w.dtype), jnp.stack([n, z], -1).astype(nz.dtype)
 
 
 @layer("ftrl")
-def _sparse_ftrl(w: Any, nz: Any, indices: Any, g: Any, hyper: Any) -> tuple[jax.Array, ...]:
+def _sparse_ftrl(w: Any, nz: Any, indices: Any, g: Any, hyper: Any) -> Any:
     if not w.size or not indices.size:
         return w, nz
     indices, g = flat_picks(len(w), indices, g)

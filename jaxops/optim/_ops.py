@@ -153,8 +153,9 @@ def _on_touched_rows(op: Ftrl, operands: Mapping[str, Any]) -> dict[str, Any] | 
     if any(isinstance(x, Rows) for x in (w, n, z)):
         return None
     if w.dtype == n.dtype:
-        options = {"rule": op.rule, "implementation": op.implementation}
-        in_place = FtrlRows(results=op.results, duplicates="none", **options)
+        in_place = FtrlRows(
+            results=op.results, rule=op.rule, duplicates="none", implementation=op.implementation
+        )
         out = in_place(w=w, n=n, z=z, indices=g.indices, g=g.values, hyper=hyper)
     else:  # The kernel for rows cannot read a 16-bit table.
         picked = {name: take_rows(operands[name], g.indices) for name in ("w", "n", "z")}

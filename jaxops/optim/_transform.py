@@ -23,7 +23,7 @@ class FTRLState(NamedTuple):
         z: Per weight, the linear term; laid out as `n`.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # As in optax, it hides tuple.count.
     n: Any
     z: Any
 
@@ -160,10 +160,11 @@ def _transformation(
         def leaf(path: Any, g: Any, w: Any, n: Any, z: Any) -> tuple[Any, Any, Any]:
             if g is None:
                 return None, n, z
-            arrays = _checked_leaves(jax.tree_util.keystr(path), w, n, z, g)
-            packed = now.pack(checks.accumulation_dtype(arrays[1].dtype))
-            return _update_leaf(*arrays, packed, rule=rule, implementation=implementation)
+            w, n, z, g = _checked_leaves(jax.tree_util.keystr(path), w, n, z, g)
+            packed = now.pack(checks.accumulation_dtype(n.dtype))
+            return _update_leaf(w, n, z, g, packed, rule=rule, implementation=implementation)
 
+        treedef: Any
         grads, treedef = jax.tree.flatten_with_path(updates, is_leaf=lambda g: g is None)
         others = (treedef.flatten_up_to(tree) for tree in (params, state.n, state.z))
         out = [leaf(*grad, *rest) for grad, *rest in zip(grads, *others, strict=True)]

@@ -81,7 +81,7 @@ def ftrl_update_rows(
 @layer("ftrl", static_argnames=("op",))
 def _update_rows(
     w: Any, n: Any, z: Any, indices: Any, grads: Any, hyper: Any, *, op: FtrlRows
-) -> tuple[jax.Array, ...]:
+) -> Any:
     if not w.size or not indices.size:
         return w, n, z
     indices, grads = flat_picks(len(w), indices, grads.astype(hyper.dtype))

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxops._core.compat import open_jaxpr, scan_counts
 from jaxops._core.row_rules import ROW_RULES, Rows
@@ -51,12 +51,10 @@ class Interpreter:
     """Runs one step. Equations that involve nothing shaped like a table are left as they are."""
 
     def __init__(self, jaxpr: Any) -> None:
-        inputs = (v.aval for v in open_jaxpr(jaxpr).invars)
+        inputs: list[Any] = [v.aval for v in open_jaxpr(jaxpr).invars]
         sizes = {x.size for x in inputs if _shape(x) and jnp.issubdtype(x.dtype, jnp.floating)}
-        written = (
-            eqn.outvars[0].aval for eqn in _equations(jaxpr) if eqn.primitive.name in _GRADIENTS
-        )
-        shapes = {x.shape for x in written if x.shape and x.size and x.size in sizes}
+        written = _written_shapes([jaxpr], _GRADIENTS)
+        shapes = {shape for shape in written if shape and math.prod(shape) in sizes - {0}}
         self.sizes = {math.prod(shape) for shape in shapes}
         self.rows = {shape[0] for shape in shapes}
 
@@ -95,7 +93,7 @@ class Interpreter:
                 return results
         elif site.name in RULES and self._wants_rule(site, avals):
             result = RULES[site.name](site, *operands)
-            results = result and [result]
+            results = [result] if result else None
         elif type(site.params.get("op")) in ROW_RULES:
             results = _registered(site, operands)
         results = results or self._as_it_is(site, operands)
@@ -116,8 +114,7 @@ class Interpreter:
     def _as_it_is(self, site: Site, operands: Sequence[Value]) -> list[Value]:
         out = site.bind(*(x.whole(site) for x in operands))
         results = [Value(x) for x in (out if site.eqn.primitive.multiple_results else [out])]
-        inner = (eqn for jaxpr in jaxprs_in_params(site.params) for eqn in _equations(jaxpr))
-        gradients = {e.outvars[0].aval.shape for e in inner if e.primitive.name == "scatter-add"}
+        gradients = set(_written_shapes(jaxprs_in_params(site.params), ["scatter-add"]))
         for result in results:
             result.family.record_pass(site)
             result.family.has_gradient = self._is_table_like(result) and result.shape in gradients
@@ -261,8 +258,10 @@ def _shape(aval: Any) -> tuple[int, ...]:
     return getattr(aval, "shape", ())
 
 
-def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    for eqn in open_jaxpr(jaxpr).eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
+def _written_shapes(jaxprs: Iterable[Any], primitives: Sequence[str]) -> Iterator[tuple[int, ...]]:
+    """The shapes that these primitives write, at any depth."""
+    for jaxpr in jaxprs:
+        for eqn in open_jaxpr(jaxpr).eqns:
+            if eqn.primitive.name in primitives:
+                yield _shape(eqn.outvars[0].aval)
+            yield from _written_shapes(jaxprs_in_params(eqn.params), primitives)

@@ -5,8 +5,10 @@ import os
 import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxops.sparse._values import Family, Site, Value
 
@@ -97,7 +99,7 @@ def _tables(family: Family, inputs: Sequence[Value], outputs: Sequence[Value]) -
     if not members:  # The step returns the gradient without applying it.
         shapes = {x.shape for x in outputs if x.family.root is family}
         members = [x for x in inputs if x.shape in shapes]
-    members = [x for x in members if jax.numpy.issubdtype(x.array.dtype, jax.numpy.floating)]
+    members = [x for x in members if jnp.issubdtype(x.array.dtype, jnp.floating)]
     # The lookup itself is dead code if the step needs nothing but the gradient of a linear loss.
     return [x for x in members if x.is_looked_up] or members[:1]
 
@@ -122,7 +124,8 @@ def _frames(site: Site | None) -> Iterator[str]:
     )
     while site:
         traceback = site.eqn.source_info.traceback
-        for frame in traceback.frames if traceback else ():
+        frames: list[Any] = traceback.frames if traceback else []
+        for frame in frames:
             if not frame.file_name.startswith(hidden):
                 yield f"{frame.file_name}:{frame.line_num}"
         site = site.parent

@@ -46,7 +46,7 @@ def gather(data: Any, indices: Any, *, axis: int = 0) -> jax.Array:
 
 
 @layer("embedding", static_argnames=("axis",))
-def _gather(data: jax.Array, indices: jax.Array, *, axis: int) -> jax.Array:
+def _gather(data: Any, indices: Any, *, axis: int) -> jax.Array:
     rows = data.shape[axis]
     indices = signed(indices, rows)
     indices = jnp.where(indices < 0, indices + rows, indices)
