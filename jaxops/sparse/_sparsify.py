@@ -57,7 +57,7 @@ def sparsify(step: Step, *, strict: bool = False) -> Step:
 
     compiled = jax.jit(run, static_argnums=0)
 
-    @functools.wraps(step)
+    @functools.wraps(step, updated=())  # A jitted step must not lend its `lower`.
     def sparse_step(*args: Any, **kwargs: Any) -> Any:
         data, apply_changes = _detach(step, args, kwargs)
         # Numbers that an enclosing jit left static must stay so. Outside one, each would recompile.
