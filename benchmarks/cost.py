@@ -30,7 +30,7 @@ def beside_tracing(function, *args):
         "summary": lambda: summary(uncached(function), *args),
     }
     # One side gives a jaxpr and the other a table, so there is nothing to compare.
-    timings = harness.compare(sides, tolerance=None, rounds=5)
+    timings = harness.compare(sides, tolerance=None, rounds=3)
     return timings, {
         "`make_jaxpr`": duration(timings.seconds("make_jaxpr")),
         "`summary`": duration(timings.seconds("summary")),
@@ -85,10 +85,9 @@ def scaling(report):
     for equations in (10_000, 100_000):
         args = [(models.shaped(8, 8), models.shaped(8))] * (equations // 5), models.shaped(4, 8)
         jaxpr = jax.make_jaxpr(chain)(*args)
-        timings = harness.compare(
-            {"text": lambda j=jaxpr: str(summary(j))}, tolerance=None, rounds=1
-        )
-        seconds, count = timings.seconds("text"), len(jaxpr.eqns)
+        start = time.perf_counter()
+        str(summary(jaxpr))
+        seconds, count = time.perf_counter() - start, len(jaxpr.eqns)
         rows.append(
             {
                 "Equations": f"{count:,}",

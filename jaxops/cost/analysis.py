@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxops.cost import derivatives, loops, naming, recognition, walk
+from jaxops.cost import derivatives, loops, naming, optimizer, recognition, walk
 from jaxops.cost.calls import Layer, group
 from jaxops.cost.graph import Graph, Node
 from jaxops.cost.tracing import Program
@@ -39,7 +39,7 @@ def analyse(program: Program, while_trips: Any = None) -> Analysis:
     graph = walk.flatten(program.jaxpr, program.leaves, program.known)
     nodes = graph.nodes
     calls = group([node for node in nodes if node.stage.phase == "forward"])
-    derivatives.find_optimizer(nodes, calls)
+    optimizer.find_optimizer(nodes, calls)
     recognition.recognise(calls)
     if any(node.call is None for node in nodes):
         # Hand-written derivative rules have no forward equation, and are recognised on their own.

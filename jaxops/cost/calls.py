@@ -44,6 +44,7 @@ class Call:
         sources: The roots of the arrays that it reads, with the number of elements of each.
         literals: The scalars that it reads.
         users: The calls that read its results.
+        continues: Whether it is a later part of one call into JAX, such as a tangent's product.
         follows_gradient: Whether it works on a finished gradient, as an update does.
     """
 
@@ -55,6 +56,7 @@ class Call:
     sources: dict[Value, int] = dataclasses.field(default_factory=dict)
     literals: list[Any] = dataclasses.field(default_factory=list)
     users: list["Call"] = dataclasses.field(default_factory=list)
+    continues: bool = False
     follows_gradient: bool = False
     layer: Layer | None = None
 
@@ -151,19 +153,19 @@ def _unnamed(run: list[Node]) -> Iterator[Call]:
         if not node.free:
             is_heavy = node.primitive not in primitives.LIGHT
             if main and ((heavy and is_heavy) or node.body.region is not main.body.region):
-                yield Call(part, main, _operation(main))
+                yield Call(part, main, _operation(main), continues=part[0] is not run[0])
                 part, main, heavy = [], None, False
             if main is None or is_heavy or not (heavy or is_float(main.eqn.outvars[0])):
                 main, heavy = node, is_heavy
         part.append(node)
-    yield Call(part, main or part[0], main and _operation(main))
+    yield Call(part, main or part[0], main and _operation(main), continues=part[0] is not run[0])
 
 
 def _operation(node: Node) -> str:
     in_jax = node.site.frames is node.body.site.frames
     if in_jax and node.body.function in _FUNCTIONS:
         return _FUNCTIONS[node.body.function]
-    return _PRIMITIVES.get(node.primitive, node.primitive)
+    return _PRIMITIVES.get(node.primitive) or node.primitive.removeprefix(primitives.OWN_PREFIX)
 
 
 def _link(call: Call) -> None:

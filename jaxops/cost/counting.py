@@ -1,5 +1,6 @@
 """Counts the FLOPs and bytes of a step, and finds its shapes."""
 
+import math
 from typing import Any
 
 from jaxops._core.costs import COST_RULES, Cost
@@ -78,7 +79,7 @@ class Counter:
         formula = FORMULAS[step.layer.type]
         _, node, var = max(
             ((extent(v), n, v) for n in step.work for v in (*n.eqn.invars, *n.eqn.outvars)),
-            key=lambda entry: entry[0],
+            key=lambda entry: entry[0] or math.inf,  # An empty batch outranks its scalars.
         )
         elements = primitives.size(var) * node.body.region.repeats()
         if step.phase == "backward":

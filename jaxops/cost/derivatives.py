@@ -1,4 +1,4 @@
-"""Finds the forward call that each backward or recomputed equation comes from, and the optimiser."""
+"""Finds the forward call that each backward or recomputed equation comes from."""
 
 import bisect
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxops.cost import primitives
-from jaxops.cost.calls import Call, Layer, producer, starts_again
+from jaxops.cost.calls import Call, starts_again
 from jaxops.cost.graph import Node, Value
 
 
@@ -16,19 +16,8 @@ def trace_back(nodes: Sequence[Node], calls: Sequence[Call]) -> list[Node]:
     Derived equations keep the forward traceback. Calls in a Python loop share theirs, and are told
     apart by the saved values that an equation reads, and by the backward pass running in reverse.
     """
-    index = _Index(calls)
-    orphans = []
-    cursor, reached = len(calls), 0
-    for run in _runs(nodes):
-        if run[0].stage.phase == "forward":
-            cursor = reached = run[0].call.index
-        elif origin := index.origin(run, cursor, reached):
-            for node in run:
-                node.call = origin
-                cursor = cursor if node.free else origin.index
-        else:
-            orphans += run
-    return orphans
+    tracker = _Tracker(calls, any(node.stage.phase == "recompute" for node in nodes))
+    return [node for run in _runs(nodes) if not tracker.assign(run) for node in run]
 
 
 def _runs(nodes: Sequence[Node]) -> Iterator[list[Node]]:
@@ -57,41 +46,91 @@ def _is_alike(node: Node, other: Node) -> bool:
     return node.site.frames == other.site.frames and node.primitive not in primitives.PRODUCTS
 
 
-class _Index:
-    def __init__(self, calls: Sequence[Call]) -> None:
+class _Tracker:
+    """Follows a program in order, and knows the forward calls by place and by what they read."""
+
+    def __init__(self, calls: Sequence[Call], has_recomputation: bool) -> None:
         self._calls = calls
         self._places: dict[Any, list[int]] = defaultdict(list)
         self._readers: dict[tuple[int, Value], list[int]] = defaultdict(list)
+        self._computations: dict[Any, list[Node]] = defaultdict(list)
+        self._originals: dict[Value, Value] = {}  # Of recomputed values.
+        self._reached = self._cursor = len(calls)  # The last forward call, and the last origin.
+        self._replayed: dict[object, int] = {}  # The last origin in each recomputation.
         for call in calls:
             for place in {place for node in call.nodes for place in _places(node)}:
                 indices = self._places[place]
                 indices.append(call.index)
                 for value in call.sources:
                     self._readers[id(indices), value].append(call.index)
+            for node in call.nodes if has_recomputation else ():
+                self._computations[self._computation(node)].append(node)
 
-    def origin(self, run: list[Node], cursor: int, reached: int) -> Call | None:
-        """`cursor` is the origin of the equations before, and `reached` the last forward call."""
+    def assign(self, run: list[Node]) -> bool:
+        """Gives the equations of a run their call, if they have one."""
+        stage = run[0].stage
+        if stage.phase == "forward":
+            self._reached = self._cursor = run[0].call.index
+            return True
+        origin = self._replay(run) if stage.phase == "recompute" else None
+        origin = origin or self._origin(run)
+        if origin is None:
+            return False
+        for node in run:
+            node.call = origin
+        if not all(node.free for node in run):
+            if stage.phase == "recompute":
+                self._replayed[stage.recomputation] = origin.index
+            else:
+                self._cursor = origin.index
+        return True
+
+    def _original(self, value: Value) -> Value:
+        return self._originals.get(value.root, value.root)
+
+    def _computation(self, node: Node) -> tuple[Any, ...]:
+        """Equal for an equation and its recomputation."""
+        roots = map(self._original, node.inputs)
+        operands = (root if root.literal is None else complex(root.literal) for root in roots)
+        return node.primitive, node.site.frames, *operands
+
+    def _replay(self, run: list[Node]) -> Call | None:
+        origin = None
+        for node in run:
+            twins = self._computations.get(self._computation(node))
+            if twins and node.primitive not in primitives.VIEWS:
+                twin = twins[self._nearest([twin.call.index for twin in twins], node)]
+                self._originals.update(zip(node.outputs, twin.outputs, strict=False))
+                origin = twin.call
+        return origin
+
+    def _origin(self, run: list[Node]) -> Call | None:
         indices = next(filter(None, map(self._places.get, _places(run[0]))), None)
         if not indices:
             return None
         if len(indices) == 1:
             return self._calls[indices[0]]
         readers, made = indices, -1
-        for root in (value.root for node in run for value in node.inputs):
+        for root in (self._original(value) for node in run for value in node.inputs):
             found = self._readers.get((id(indices), root))
             if found and (readers is indices or len(found) < len(readers)):
                 readers = found
             if root.node and root.node.call and root.node.stage.phase != "backward":
                 made = max(made, root.node.call.index)
-        # Products and recomputations read a call's operands; other derivatives also its results.
-        reads_operands = run[0].stage.phase == "recompute" or any(
-            node.primitive in primitives.PRODUCTS for node in run
-        )
-        after = bisect.bisect_left(indices, made + (reads_operands and not run[0].body.fused))
+        # A product's derivative reads its operands; that of another call may also read its results.
+        is_product = run[0].primitive in primitives.PRODUCTS and not run[0].body.fused
+        after = bisect.bisect_left(indices, made + is_product)
         if made >= 0 and after < len(indices) and (indices[after] == made or readers is indices):
             return self._calls[indices[after]]
-        before = bisect.bisect_right(readers, cursor) or bisect.bisect_right(readers, reached)
-        return self._calls[readers[before - 1]]
+        return self._calls[readers[self._nearest(readers, run[0])]]
+
+    def _nearest(self, indices: list[int], node: Node) -> int:
+        """The position of the next of these calls: a recomputation runs forwards, a gradient back."""
+        if node.stage.phase == "recompute" and node.stage.recomputation in self._replayed:
+            after = bisect.bisect_left(indices, self._replayed[node.stage.recomputation])
+            return min(after, len(indices) - 1)
+        before = bisect.bisect_right(indices, self._cursor)
+        return (before or bisect.bisect_right(indices, self._reached)) - 1
 
 
 def _places(node: Node) -> list[Any]:
@@ -100,55 +139,3 @@ def _places(node: Node) -> list[Any]:
         return [(fused.kind, fused.caller), fused.kind]
     frames, marks = node.site.frames, node.site.marks
     return [frames, *(mark.caller for mark in reversed(marks))] if frames else []
-
-
-def find_optimizer(nodes: Sequence[Node], calls: Sequence[Call]) -> None:
-    """Makes one layer of the calls that update the parameters after a backward pass."""
-    gradients_before: dict[Call, int] = {}
-    count = 0
-    for node in nodes:
-        if node.stage.phase == "backward":
-            count += 1
-        elif node.stage.phase == "forward":
-            gradients_before.setdefault(node.call, count)
-
-    def may_belong(call: Call) -> bool:
-        return bool(call.op and not call.main.body.fused and not call.main.stage.differentiated)
-
-    for call in calls:
-        if gradients_before[call] and not call.main.stage.differentiated:
-            call.follows_gradient = any(map(_is_gradient, call.sources))
-    members = [
-        call
-        for call in filter(may_belong, calls)
-        if call.main.site.in_optimizer or (call.follows_gradient and _updates_parameter(call))
-    ]
-
-    layers: dict[int, Layer] = {}
-    while members:
-        call = members.pop()
-        if call.layer is None:
-            step = gradients_before[call]
-            call.layer = layers.setdefault(step, Layer("optimizer", []))
-            call.layer.calls.append(call)
-            for source in filter(None, map(producer, call.sources)) if step else ():
-                is_light = source.main.primitive in primitives.LIGHT
-                if is_light and gradients_before.get(source) == step and may_belong(source):
-                    members.append(source)
-    for layer in layers.values():
-        layer.calls.sort(key=lambda call: call.index)
-
-
-def _is_gradient(value: Value, depth: int = 2) -> bool:
-    """`depth` is how many carries and branches to look through."""
-    if node := value.root.node:
-        return node.stage.phase == "backward" or bool(node.call and node.call.follows_gradient)
-    return depth > 0 and any(_is_gradient(merged, depth - 1) for merged in value.root.merged)
-
-
-def _updates_parameter(call: Call) -> bool:
-    if call.op not in ("add", "sub", "scatter-add"):
-        return False
-    roots = [value for value, n in call.sources.items() if n == call.size]
-    decayed = [v for root in roots if (c := producer(root)) and c.op == "mul" for v in c.sources]
-    return any(leaf.role == "parameter" for value in roots + decayed for leaf in value.leaves)

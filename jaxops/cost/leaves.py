@@ -35,9 +35,7 @@ def _visit(node: Any, role: str, keys: Keys) -> Iterator[tuple[Any, str, Keys]]:
         role = "state"
     names = [_key(path[0]) for path, _ in children]
     for name, (_, child) in zip(names, children, strict=True):
-        if frameworks.is_box(node) or name in _WRAPPERS:
-            yield from _visit(child, role, keys)
-        elif name == "params":
+        if frameworks.is_box(node) or name in _WRAPPERS or name == "params":
             yield from _visit(child, role, keys)
         elif role == "parameter" and (name == "batch_stats" or _is_collection(node, names)):
             yield from _visit(child, "state", keys)

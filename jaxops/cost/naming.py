@@ -19,11 +19,13 @@ def name_layers(layers: Sequence[Layer], leaves: Iterable[Leaf], root: str) -> N
     """`layers` are in program order; `root` names those that belong to no submodule."""
     parameters = {leaf for leaf in leaves if leaf.role == "parameter"}
     below = Counter(leaf.path[:n] for leaf in parameters for n in range(1, len(leaf.path)))
-    paths = {
-        layer: _parameter_path(used, below)
-        for layer in layers
-        if layer.type != "optimizer" and (used := leaves_of(layer))
-    }
+    paths: dict[Layer, Path] = {}
+    seen: set[Leaf] = set()
+    for layer in layers:
+        if layer.type != "optimizer" and (used := leaves_of(layer)):
+            # A layer that shares only its kernel is still named after its own bias.
+            paths[layer] = _parameter_path([x for x in used if x not in seen] or used, below)
+            seen.update(used)
     previous, following = _neighbours(layers, paths), _neighbours(layers[::-1], paths)
     for layer in layers:
         scopes = layer.calls[0].main.stage.scopes
@@ -78,7 +80,10 @@ def _enclosing_path(layer: Layer, beside: list[Layer], paths: dict[Layer, Path])
         theirs = neighbour.calls[0].main.site.modules
         pairs = enumerate(zip(own, theirs, strict=False))
         shared = next((i for i, (a, b) in pairs if a != b), min(len(own), len(theirs)))
-        candidates.append((shared, paths[neighbour][: -max(len(theirs) - shared - 1, 1)]))
+        same_function = shared < min(len(own), len(theirs)) and own[shared][0] == theirs[shared][0]
+        levels = max(len(theirs) - shared - same_function, 1)
+        is_scoped = neighbour.calls[0].main.stage.scopes  # So this layer is outside all modules.
+        candidates.append((shared, () if is_scoped else paths[neighbour][:-levels]))
     return max(candidates, key=lambda found: (found[0], len(found[1])))[1]
 
 

@@ -54,6 +54,9 @@ PRODUCTS = _names("dot_general conv_general_dilated ragged_dot_general")
 LIGHT = ELEMENTWISE | REDUCTIONS | JOINS | _names("pad one_minus_square fma fmuladd polynomial")
 
 
+OWN_PREFIX = "jaxops_"
+
+
 def size(var: Any) -> int:
     return math.prod(getattr(var.aval, "shape", ()))
 
@@ -63,6 +66,13 @@ def declared_rule(eqn: JaxprEqn) -> CostRule | None:
     name = eqn.primitive.name
     target = COST_RULES.get(eqn.params["target_name"]) if name == "ffi_call" else None
     return target or COST_RULES.get(name)
+
+
+def is_barrier(eqn: JaxprEqn) -> bool:
+    """Whether one of jaxops' own primitives only hands on its first operand."""
+    if not eqn.primitive.name.startswith(OWN_PREFIX) or len(eqn.outvars) != 1:
+        return False
+    return eqn.outvars[0].aval == eqn.invars[0].aval and cost_of(eqn) == Cost(0)
 
 
 def cost_of(eqn: JaxprEqn) -> Cost | None:

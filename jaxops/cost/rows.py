@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 
-from jaxops.cost import naming
+from jaxops.cost import naming, primitives
 from jaxops.cost.analysis import Analysis, Step
 from jaxops.cost.calls import Layer
 from jaxops.cost.counting import Counter
@@ -101,7 +101,9 @@ def _assign_parameters(
     layers = [layer for layer in analysis.layers if layer in first_steps]
     in_model = [layer for layer in layers if layer.type != "optimizer" and naming.leaves_of(layer)]
     users: dict[Leaf, list[Layer]] = defaultdict(list)
-    for layer in sorted(in_model or layers, key=lambda layer: not _is_counted(first_steps[layer])):
+    for layer in sorted(
+        in_model or layers, key=lambda x: (not _is_counted(first_steps[x]), _is_incidental(x))
+    ):
         for leaf in naming.leaves_of(layer):
             users[leaf].append(layer)
 
@@ -115,9 +117,17 @@ def _assign_parameters(
     return owned, tied, [leaf for leaf in leaves if leaf.role == "parameter" and leaf not in users]
 
 
+def _is_incidental(layer: Layer) -> bool:
+    """Plain arithmetic on a parameter, such as weight decay, yields to the layer that it is for."""
+    return layer.type in primitives.LIGHT
+
+
 def _reads_whole(layer: Layer, leaf: Leaf) -> bool:
     """Whether a layer of the model reads all of a parameter, and does not just update it."""
-    if layer.calls[0].main.stage.phase != "forward" or layer.calls[0].follows_gradient:
+    call = layer.calls[0]
+    if call.main.stage.phase != "forward" or call.follows_gradient or call.continues:
+        return False
+    if _is_incidental(layer):
         return False
     nodes = (node for call in layer.calls for node in call.nodes if not node.free)
     return any(leaf in value.leaves and not value.sliced for n in nodes for value in n.inputs)

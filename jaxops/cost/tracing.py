@@ -179,6 +179,9 @@ def _split_result(tree: Any) -> tuple[list[Any], Static]:
 
 
 def _is_module(value: Any) -> bool:
+    """Whether `value` is callable and holds its own parameters."""
+    if frameworks.is_linen_module(value):
+        return value.scope is not None
     if frameworks.is_equinox_module(value):
         return not hasattr(value, "__wrapped__") or _is_module(_innermost(value))
     return frameworks.is_nnx_object(value)
@@ -201,7 +204,8 @@ def _innermost(fn: Any) -> Any:
 def _separate_module(fn: Any) -> tuple[Callable[..., Any], Any]:
     """A function, and the module that it takes first, if `fn` is a module or a method of one."""
     if frameworks.is_linen_module(fn):
-        return fn.apply, None
+        unbound, variables = (fn, None) if fn.scope is None else fn.unbind()
+        return unbound.apply, variables
     if not callable(fn):
         raise TypeError(f"fn must be a function or a callable module, got {type(fn).__name__}")
     if _is_module(fn):

@@ -138,9 +138,9 @@ class _Walker:
         eqn, inputs, name = node.eqn, node.inputs, node.primitive
         fixed = all([value.fixed for value in inputs])
         node.outputs = [Value(node, fixed) for _ in eqn.outvars]
-        if name in COST_RULES:
-            pass
-        elif name in primitives.VIEWS:
+        if name in COST_RULES and not primitives.is_barrier(eqn):
+            node.free = False
+        elif name in primitives.VIEWS or name in COST_RULES:
             node.free = True
             for view in node.outputs:
                 _make_view(view, node)
@@ -245,8 +245,18 @@ class _Walker:
         inputs = [*node.inputs[start : start + lengths.solve], *node.inputs[sum(lengths) :]]
         return self._enter(node, node.eqn.params["jaxprs"].solve, inputs)
 
+    def _high_level(self, node: Node) -> list[Value]:
+        """Expands a primitive that JAX lowers late, where lowering the program did not reach it."""
+        eqn = node.eqn
+        shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
+        traced = jax.jit(lambda *operands: eqn.primitive.bind(*operands, **eqn.params)).trace(
+            *shapes
+        )
+        return self._enter(node, traced.lojax.jaxpr, node.inputs)
+
 
 _STRUCTURES = {
+    "call_hi_primitive": _Walker._high_level,
     "scan": _Walker._scan,
     "while": _Walker._while,
     "cond": _Walker._cond,

@@ -267,6 +267,12 @@ def test_linear_algebra_and_its_gradient_are_known(fn):
         assert s.total_flops >= 2 * 30**3 // 3
 
 
+def test_an_iterative_solver_has_nothing_unknown_but_its_trips():
+    s = summary(jax.scipy.sparse.linalg.cg, W, shaped(8), while_trips=5)
+    assert s.unknown == []
+    assert sum(row.matmul_flops for row in s.rows if row.type == "dense") == (1 + 5) * 2 * 64
+
+
 def test_symbolic_dimensions_pass_through():
     (b,) = jax.export.symbolic_shape("b")
     s = summary(lambda w, x: jax.nn.softmax(x @ w), W, shaped(b, 8))

@@ -235,3 +235,14 @@ def test_seventy_billion_parameters_fit_a_screen():
     assert " x 80 |" in str(s)
     names = [row.name for row in s.group_by("name", depth=1).rows]
     assert names == ["embed", *(f"blocks[{i}]" for i in range(80)), "norm", "head"]
+
+
+def test_a_bound_linen_module():
+    variables = {"params": {"kernel": np.ones((8, 2), "f4"), "bias": np.ones(2, "f4")}}
+    assert named(summary(nn.Dense(2).bind(variables), X)) == [("Dense", 18)]
+    assert named(summary(nn.Dense(2), variables, X)) == [("Dense", 18)]
+
+
+def test_weight_decay_neither_owns_nor_ties():
+    s = summary(lambda p, x: (p["w"] ** 2).sum() + (x @ p["w"]).sum(), {"w": W}, X)
+    assert [(row.type, row.notes) for row in s.rows if row.params or row.notes] == [("dense", ())]

@@ -286,3 +286,35 @@ def test_the_optimizer_is_one_row(by_hand):
     assert [row.type for row in s.rows] == ["dense", "tanh", "tanh_grad", "dense_grad", "optimizer"]
     assert [row.params for row in s.rows] == [64, 0, 0, 0, 0]
     assert not by_hand or s.rows[-1].flops == 4 * 64
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["loop", "jit", "remat"]
+)
+def test_blocks_called_from_one_line_keep_their_gradients_apart(wrap):
+    def block(p, x, key):
+        h = jax.nn.gelu(nn.LayerNorm().apply({"params": p["norm"]}, x) @ p["up"]["w"])
+        h = jax.nn.softmax(eqx.nn.Dropout(0.1)(h, key=key))
+        return x + normalised(p["last"], jax.nn.relu(h @ p["down"]["w"] + p["down"]["b"]), -1)
+
+    def loss(params, x, key):
+        for p in params:
+            x = wrap(block)(p, x, key)
+        return (x**2).sum()
+
+    p = {
+        "norm": {"scale": shaped(8), "bias": shaped(8)},
+        "up": {"w": shaped(8, 8)},
+        "down": {"w": shaped(8, 8), "b": shaped(8)},
+        "last": AFFINE,
+    }
+    rows = summary(jax.value_and_grad(loss, (0, 1)), [p] * 3, X, KEY).rows
+    layers = [(r.type, r.name) for r in rows if r.phase == "forward" and r.name != "loss"]
+    layers = [layer for layer in layers if layer[0] != "add"]
+    assert len(layers) == 3 * 8
+    backward = [(r.type, r.name) for r in rows if r.phase == "backward" and r.name != "loss"]
+    assert [x for x in backward if x[0] != "add_grad"] == [
+        (f"{t}_grad", n) for t, n in layers[::-1]
+    ]
+    recomputed = [(r.type, r.name) for r in rows if r.phase == "recompute"]
+    assert sorted(recomputed) == (sorted(layers) if wrap is jax.checkpoint else [])
