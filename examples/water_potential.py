@@ -152,8 +152,8 @@ def simulate(model, types, positions, box, steps):
     oxygens, hydrogens = np.flatnonzero(types == 0), np.flatnonzero(types == 1)
     partners = oxygens[distances(positions[hydrogens, None], positions[None, oxygens]).argmin(1)]
 
-    def step(state, _):
-        positions, velocities, forces = state
+    @jax.jit
+    def step(positions, velocities, forces):
         velocities += TIME_STEP / 2 * forces / masses
         positions += TIME_STEP * velocities
         energy, forces = energy_and_forces(model, positions, box, types)
@@ -162,12 +162,12 @@ def simulate(model, types, positions, box, steps):
         longest = distances(positions[hydrogens], positions[partners]).max()
         return (positions, velocities, forces), (energy, kinetic, longest)
 
-    start = (
-        positions,
-        velocities.astype(np.float32),
-        energy_and_forces(model, positions, box, types)[1],
-    )
-    return jax.tree.map(np.asarray, jax.lax.scan(step, start, length=steps)[1])
+    forces = jax.jit(energy_and_forces)(model, positions, box, types)[1]
+    state, history = (positions, velocities.astype(np.float32), forces), []
+    for _ in range(steps):
+        state, observed = step(*state)
+        history.append(np.array(observed))
+    return np.transpose(history)
 
 
 def plot(energies, path):

@@ -42,9 +42,13 @@ def environment(
     slots = _fill_slots(model, *frozen, types, neighbors.astype(jnp.int32))
     filled = slots < atoms
     d = _displacements(positions, box, slots)
-    r = jnp.sqrt(jnp.where(filled, sum(part**2 for part in d), 1))
+    r = jnp.sqrt(jnp.where(filled, _squared_length(d), 1))
     s = jnp.where(filled, switched_inverse(r, model.rcut_smth, model.rcut), 0)
     return jnp.stack([s, *(part * (s / r) for part in d)], axis=-1)
+
+
+def _squared_length(d: list[jax.Array]) -> jax.Array:
+    return d[0] ** 2 + d[1] ** 2 + d[2] ** 2
 
 
 def _face_normals(box: Any, xp: Any) -> Any:
@@ -78,7 +82,7 @@ def _fill_slots(
     """The atom in each slot, or the number of atoms for an empty one."""
     atoms, sel = len(positions), jnp.asarray(model.sel, jnp.int32)
     centres = jnp.arange(atoms)[:, None]
-    squared = sum(part**2 for part in _displacements(positions, box, candidates))
+    squared = _squared_length(_displacements(positions, box, candidates))
     real = (candidates >= 0) & (candidates < atoms) & (candidates != centres)
     near = real & ~(squared >= model.rcut**2)  # A NaN position stays in, and shows in the energy.
     kinds = jnp.where(near, types.at[candidates].get(mode="clip"), -1)

@@ -128,14 +128,14 @@ def _checked_index(
 
 @layer("tabulate_fusion", static_argnames=("grid", "implementation"))
 def _fusion(
-    coefficients: jax.Array, slots: Arrays, *, grid: Grid, implementation: Implementation
+    coefficients: Any, slots: dict[str, Any], *, grid: Grid, implementation: Implementation
 ) -> jax.Array:
     return _apply(Contract, "dy", coefficients, slots, grid, implementation)
 
 
 @layer("tabulate_lookup", static_argnames=("grid", "implementation"))
 def _lookup(
-    coefficients: jax.Array, slots: Arrays, *, grid: Grid, implementation: Implementation
+    coefficients: Any, slots: dict[str, Any], *, grid: Grid, implementation: Implementation
 ) -> jax.Array:
     # Each x is an atom with one neighbour of weight 1, so that any of its axes may be split.
     slots = {name: array[..., None] for name, array in slots.items()}

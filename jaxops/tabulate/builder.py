@@ -147,7 +147,7 @@ def float_dtype(dtype: Any) -> np.dtype:
     kept = jax.dtypes.canonicalize_dtype(np.float64 if dtype is None else dtype)
     if not jnp.issubdtype(kept, jnp.floating):
         raise TypeError(f"dtype must be a floating-point type, got {kept}")
-    if dtype not in (None, float) and kept != np.dtype(dtype):
+    if dtype is not None and dtype is not float and kept != np.dtype(dtype):
         raise ValueError(
             'dtype=float64 needs jax.config.update("jax_enable_x64", True); '
             "a float32 table is built in float64 too"

@@ -101,7 +101,7 @@ class TableOp(Op):
             others = {n: a for n, a in _without_weights(known).items() if n != "dx"}
             return self._sibling(Project, tuple(linear))(**others, **cotangents)
         (name,) = linear
-        kind = {"dy": Contract, "scale": Expand, "coefficients": Scatter}[name]
+        kind: Any = {"dy": Contract, "scale": Expand, "coefficients": Scatter}[name]
         operands = known | cotangents
         if kind is not Contract or "dx" not in operands:
             operands = _with_w1(operands)

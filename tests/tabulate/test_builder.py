@@ -129,7 +129,7 @@ def casts_in_a_loop(x):
         ({"stride": 0}, ValueError, "stride must be positive"),
         ({"tolerance": 1e-3}, ValueError, "not both"),
         ({"coarse_stride": 1}, ValueError, "needs coarse_lower or coarse_upper"),
-        ({"dtype": np.float64}, ValueError, "jax_enable_x64"),
+        ({"dtype": np.dtype(np.float64)}, ValueError, "jax_enable_x64"),
     ],
 )
 def test_bad_requests(change, error, message):

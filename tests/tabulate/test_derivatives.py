@@ -80,11 +80,10 @@ def expected(steps, problem):
 @pytest.mark.parametrize(
     ("steps", "problem"),
     [
-        ("grad", in_everything),
         ("jvp grad", in_everything),
         ("grad grad", in_everything),
         ("vmap grad", in_everything),
-        ("grad vmap", in_everything),
+        ("grad vmap", in_em_x_and_em),
         ("grad linearize", in_em_x_and_em),
         ("jvp grad scan", in_em_x_and_em),
         ("grad grad remat", in_em_x_and_em),

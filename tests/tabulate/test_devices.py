@@ -56,9 +56,9 @@ def test_split_atoms_are_never_gathered(kind, manual, shape, spec, native):
 
 
 def test_chunks_and_second_order_stay_local(implementation):
-    if jax.device_count() < 4:
-        pytest.skip("needs four devices")
     table, inputs = random_table(2048, dtype=np.float32), random_inputs((400, 7), dtype=np.float32)
+
+    mesh = jax.make_mesh((4,), ("atoms",), (AxisType.Explicit,), devices=jax.devices("cpu"))
 
     @jax.jit
     def curvature(table, em_x, em):
@@ -67,7 +67,7 @@ def test_chunks_and_second_order_stay_local(implementation):
 
         return jax.jvp(jax.grad(loss), (em_x,), (em_x,))[1]
 
-    split = jax.device_put(inputs, NamedSharding(jax.make_mesh((4,), ("atoms",)), P("atoms")))
+    split = jax.device_put(inputs, NamedSharding(mesh, P("atoms")))
     compiled = curvature.lower(table, *split).compile()
     assert "all-gather" not in compiled.as_text()
     assert_close(compiled(table, *split), curvature(table, *inputs), 1e-5)

@@ -99,14 +99,14 @@ def _descriptor(descriptor: Section) -> dict[str, Any]:
         raise ValueError(f"{variables.name('dstd')} must be positive")
     if (mean == mean[:, :1]).all() and (std == std[:, :1]).all():
         mean, std = mean[:, :1], std[:, :1]
-    fields = {"embedding": embedding, "mean": mean, "std": std, "sel": sel}
+    fields: dict[str, Any] = {"embedding": embedding, "mean": mean, "std": std, "sel": sel}
     fields |= {"rcut": rcut, "rcut_smth": rcut_smth, "axis_neuron": axis_neuron}
     if descriptor.has("compress"):
         fields |= _tables(descriptor.section("compress"), embedding)
     return fields
 
 
-def _fitting(fitting: Section, types: int, inputs: int) -> tuple[tuple[Network, ...], np.ndarray]:
+def _fitting(fitting: Section, types: int, inputs: int) -> tuple[tuple[Network, ...], Any]:
     fitting.get("type")
     fitting.require("type", "ener")
     fitting.require("@version", 1, 2, 3, 4)
