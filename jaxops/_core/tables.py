@@ -54,10 +54,12 @@ def _printable(text: str) -> str:
 _STYLE = """<style>
 .jaxops{font:12px/1.7 ui-monospace,Menlo,Consolas,monospace;overflow-x:auto;text-align:left}
 .jaxops p{margin:0;font:inherit}
-.jaxops table{border-collapse:collapse;table-layout:fixed;margin:0;border:0;font:inherit;color:inherit}
+.jaxops table{border-collapse:collapse;table-layout:fixed;margin:0;border:0;
+font:inherit;color:inherit}
 .jaxops table tr{background:none}
 .jaxops table tr:hover{background:rgba(128,128,128,.15)}
-.jaxops table td,.jaxops table th{padding:0 1ch;border:0;text-align:right;white-space:nowrap;font:inherit}
+.jaxops table td,.jaxops table th{padding:0 1ch;border:0;text-align:right;
+white-space:nowrap;font:inherit}
 .jaxops table th{font-weight:bold;border-bottom:1px solid rgba(128,128,128,.6)}
 .jaxops table .left{text-align:left}
 .jaxops summary{display:block;cursor:pointer;font-weight:bold;margin:0}
@@ -143,4 +145,5 @@ class _Html:
         if not rows:
             return ""
         columns = "".join(f'<col style="width:{width}ch">' for width in self.widths)
-        return f'<table style="width:{sum(self.widths)}ch"><colgroup>{columns}</colgroup>{rows}</table>'
+        width = sum(self.widths)
+        return f'<table style="width:{width}ch"><colgroup>{columns}</colgroup>{rows}</table>'

@@ -94,9 +94,10 @@ def exponential(exp: Call) -> None:
             return
     negation, plus = only_producer(exp, "neg"), only_user(exp, "add")
     inverse = plus and only_user(plus, "div")
-    if negation and plus and inverse and len(plus.sources) == len(inverse.sources) == 1:
-        if has_literal([plus], 1) and inverse.main.inputs[0].root.literal == 1:
-            claim("sigmoid", [negation, exp, plus, inverse])
+    if not (negation and plus and inverse and len(plus.sources) == len(inverse.sources) == 1):
+        return
+    if has_literal([plus], 1) and inverse.main.inputs[0].root.literal == 1:
+        claim("sigmoid", [negation, exp, plus, inverse])
 
 
 def log_softmax(logsumexp: Call) -> None:

@@ -158,7 +158,9 @@ def _unnamed(run: list[Node]) -> Iterator[Call]:
             if main is None or is_heavy or not (heavy or is_float(main.eqn.outvars[0])):
                 main, heavy = node, is_heavy
         part.append(node)
-    yield Call(part, main or part[0], main and _operation(main), continues=part[0] is not run[0])
+    yield Call(
+        part, main or part[0], _operation(main) if main else None, continues=part[0] is not run[0]
+    )
 
 
 def _operation(node: Node) -> str:

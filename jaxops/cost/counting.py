@@ -8,7 +8,7 @@ from jaxops.cost import primitives
 from jaxops.cost.analysis import Analysis, Step
 from jaxops.cost.calls import Layer
 from jaxops.cost.formulas import FORMULAS, NORMS
-from jaxops.cost.graph import Node, Value, distinct, extent, is_float, shape_of
+from jaxops.cost.graph import Node, Value, distinct, dtype_of, extent, is_float, shape_of
 from jaxops.cost.recognition import weight_operand
 
 Shape = tuple[int, ...]
@@ -29,9 +29,11 @@ class Counter:
             for value in node.inputs:
                 if step and value.root.node and self._step_of.get(value.root.node) is not step:
                     value.root.stored = True
-                if is_forward and value.node and (made := value.node.call) is not node.call:
-                    if made.layer is not node.call.layer or node.call.op is None:
-                        self._passed_on.add(value)
+                made = value.node.call if is_forward and value.node else node.call
+                if made is not node.call and (
+                    made.layer is not node.call.layer or not node.call.op
+                ):
+                    self._passed_on.add(value)
 
     def cost(self, step: Step) -> Cost:
         is_declared = step.layer.type in COST_RULES and len(step.layer.calls) == 1
@@ -99,7 +101,8 @@ class Counter:
         moved: dict[Value, int] = {}
         for node in step.work:
             eqn, repeats = node.eqn, node.body.region.repeats()
-            read, written = list(eqn.invars), list(eqn.outvars)
+            read: list[Any] = list(eqn.invars)
+            written: list[Any] = list(eqn.outvars)
             if node.primitive in ("gather", "dynamic_slice"):
                 read[0] = written[0]
             elif node.primitive in _UPDATES:
@@ -182,9 +185,9 @@ def _backward_taps(node: Node) -> int:
     """Every derivative of a convolution pairs the same taps and positions as it does itself."""
     shapes = sorted(map(str, primitives.spatial_shapes(node.eqn)))
     origin = node.call.main
-    if origin.primitive == node.primitive and origin.stage.phase != "backward":
-        if sorted(map(str, primitives.spatial_shapes(origin.eqn))) == shapes:
-            return primitives.conv_taps(origin.eqn)
+    is_derived = origin.primitive == node.primitive and origin.stage.phase != "backward"
+    if is_derived and sorted(map(str, primitives.spatial_shapes(origin.eqn))) == shapes:
+        return primitives.conv_taps(origin.eqn)
     view = node.inputs[1].node
     while view and view.free and view.primitive != "rev" and view.inputs:
         view = view.inputs[0].node
@@ -193,6 +196,6 @@ def _backward_taps(node: Node) -> int:
 
 
 def _bytes(value: Value, var: Any) -> int:
-    is_broadcast = value.unbroadcast is not None and value.unbroadcast < extent(var)
-    count = value.unbroadcast if is_broadcast else primitives.size(var)
-    return count * getattr(getattr(var.aval, "dtype", None), "itemsize", 0)
+    count = distinct(value, var)
+    count = count if count < extent(var) else primitives.size(var)
+    return count * getattr(dtype_of(var), "itemsize", 0)

@@ -125,7 +125,7 @@ class _Tracker:
         return self._calls[readers[self._nearest(readers, run[0])]]
 
     def _nearest(self, indices: list[int], node: Node) -> int:
-        """The position of the next of these calls: a recomputation runs forwards, a gradient back."""
+        """Which of these calls comes next: a recomputation runs forwards, a gradient back."""
         if node.stage.phase == "recompute" and node.stage.recomputation in self._replayed:
             after = bisect.bisect_left(indices, self._replayed[node.stage.recomputation])
             return min(after, len(indices) - 1)

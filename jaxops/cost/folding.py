@@ -27,7 +27,8 @@ def fold(rows: Sequence[Row]) -> list[int | Fold]:
     """The indices of the rows to show, with a `Fold` after each block whose repeats are hidden."""
     kinds: dict[object, int] = {}
     keys = [kinds.setdefault(_likeness(row), len(kinds)) for row in rows]
-    following, last = [len(keys)] * len(keys), {}  # type: list[int], dict[int, int]
+    following = [len(keys)] * len(keys)  # The next row of the same kind.
+    last: dict[int, int] = {}
     for index in reversed(range(len(keys))):
         following[index] = last.get(keys[index], len(keys))
         last[keys[index]] = index

@@ -63,7 +63,7 @@ def detach(tree: Any) -> tuple[Any, list[Any], Any]:
     structure, state = sys.modules["flax.nnx"].split(objects)
     states = (Detached(state.get(index, {})) for index in range(len(objects)))
     detached = [next(states) if is_nnx_object(leaf) else leaf for leaf in leaves]
-    return treedef.unflatten(detached), objects, structure
+    return jax.tree.unflatten(treedef, detached), objects, structure
 
 
 def attach(tree: Any, structure: Any) -> tuple[Any, list[Any]]:
@@ -76,7 +76,7 @@ def attach(tree: Any, structure: Any) -> tuple[Any, list[Any]]:
     objects = nnx.merge(structure, nnx.State({i: s for i, s in enumerate(states) if s}))
     remaining = iter(objects)
     attached = [next(remaining) if isinstance(leaf, Detached) else leaf for leaf in leaves]
-    return treedef.unflatten(attached), objects
+    return jax.tree.unflatten(treedef, attached), objects
 
 
 def changes(objects: list[Any], unchanged: Sequence[Any]) -> Any:

@@ -157,8 +157,13 @@ def shape_of(var: Any) -> tuple[int, ...]:
     return () if var is None else getattr(var.aval, "shape", ())
 
 
+def dtype_of(var: Any) -> Any:
+    """None for a token."""
+    return getattr(var.aval, "dtype", None)
+
+
 def is_float(var: Any) -> bool:
-    dtype = getattr(var.aval, "dtype", None)
+    dtype = dtype_of(var)
     return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 

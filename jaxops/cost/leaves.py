@@ -20,7 +20,7 @@ _WRAPPERS = ("__self__", "_fun")  # Equinox's bound methods and transformations.
 def describe(tree: Any, role: str, name: str | None = None) -> list[Leaf]:
     """One `Leaf` per leaf of `tree`, whose arrays have `role` unless a framework says otherwise."""
     keys = () if name is None else (name,)
-    return [_leaf(array, *found) for array, *found in _visit(tree, role, keys)]
+    return [_leaf(*found) for found in _visit(tree, role, keys)]
 
 
 def _visit(node: Any, role: str, keys: Keys) -> Iterator[tuple[Any, str, Keys]]:
@@ -54,7 +54,7 @@ def _key(entry: Any) -> Any:
 
 def _leaf(array: Any, role: str, keys: Keys) -> Leaf:
     shape = getattr(array, "shape", ())
-    dtype = getattr(array, "dtype", float if isinstance(array, float) else int)
+    dtype: Any = getattr(array, "dtype", float if isinstance(array, float) else int)
     is_quantised = jnp.issubdtype(dtype, jnp.integer) and len(shape) > 1 and dtype.itemsize == 1
     if not (is_quantised or jnp.issubdtype(dtype, jnp.inexact)):
         role = "input"

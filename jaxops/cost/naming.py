@@ -1,6 +1,6 @@
 """Names each layer after its module scope, its parameters, or the layers beside it."""
 
-import os
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +13,11 @@ Path = tuple[str, ...]
 def leaves_of(layer: Layer, role: str = "parameter") -> list[Leaf]:
     used = (leaf for call in layer.calls for value in call.sources for leaf in value.leaves)
     return [leaf for leaf in dict.fromkeys(used) if leaf.role == role]
+
+
+def common_path(paths: Sequence[Path]) -> Path:
+    levels = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    return tuple(parts[0] for parts in levels)
 
 
 def name_layers(layers: Sequence[Layer], leaves: Iterable[Leaf], root: str) -> None:
@@ -55,14 +60,15 @@ def _parameter_path(used: list[Leaf], below: Counter[Path]) -> Path:
         if len(stems) == 1 and "[" in (stem := stems.pop())[-1]:
             return stem
     if sum(leaf.size == main.size for leaf in used) > 1:  # Kernels that are joined into one.
-        common = tuple(os.path.commonprefix([leaf.path for leaf in used]))
+        common = common_path([leaf.path for leaf in used])
         if any(leaf.path[:-1] != main.path[:-1] for leaf in used) and common:
             return common
     return main.path
 
 
 def _neighbours(layers: Sequence[Layer], paths: dict[Layer, Path]) -> dict[Layer, Layer | None]:
-    nearest, found = None, {}
+    nearest = None
+    found: dict[Layer, Layer | None] = {}
     for layer in layers:
         found[layer] = nearest
         nearest = layer if layer in paths else nearest

@@ -71,7 +71,7 @@ def _statistics(last: Call, full: int, beyond: Call | None = None) -> set[Call]:
 
 
 def _is_inner(call: Call, user: Call, full: int) -> bool:
-    """Whether a full-sized call squares, centres or scales, rather than making the layer's input."""
+    """Whether a full-sized call squares, centres or scales, and so is part of the layer."""
     if _is_square(call):
         return user.op == "reduce_sum"
     small = [value for value, n in call.sources.items() if n < full]

@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jaxops._core.costs import COST_RULES, Cost, CostRule
+from jaxops.cost.graph import dtype_of, shape_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -58,7 +59,7 @@ OWN_PREFIX = "jaxops_"
 
 
 def size(var: Any) -> int:
-    return math.prod(getattr(var.aval, "shape", ()))
+    return math.prod(shape_of(var))
 
 
 def declared_rule(eqn: JaxprEqn) -> CostRule | None:
@@ -95,14 +96,14 @@ def _checked(cost: Any, eqn: JaxprEqn) -> Cost:
 
 def _dot(eqn: JaxprEqn) -> int:
     (contracted, _), _ = eqn.params["dimension_numbers"]
-    return 2 * size(eqn.outvars[0]) * math.prod(eqn.invars[0].aval.shape[d] for d in contracted)
+    return 2 * size(eqn.outvars[0]) * math.prod(shape_of(eqn.invars[0])[d] for d in contracted)
 
 
 def _ragged_dot(eqn: JaxprEqn) -> int:
     numbers = eqn.params["ragged_dot_dimension_numbers"]
     (_, contracted), (_, batch) = numbers.dot_dimension_numbers
     shared = {*contracted, *batch, *numbers.rhs_group_dimensions}
-    columns = math.prod(n for d, n in enumerate(eqn.invars[1].aval.shape) if d not in shared)
+    columns = math.prod(n for d, n in enumerate(shape_of(eqn.invars[1])) if d not in shared)
     return 2 * size(eqn.invars[0]) * columns
 
 
@@ -110,7 +111,7 @@ def spatial_shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
     """The spatial extents of a convolution's left operand, right operand and result."""
     arrays = (*eqn.invars, *eqn.outvars)
     specs = eqn.params["dimension_numbers"]
-    return [tuple(v.aval.shape[d] for d in s[2:]) for v, s in zip(arrays, specs, strict=True)]
+    return [tuple(shape_of(v)[d] for d in s[2:]) for v, s in zip(arrays, specs, strict=True)]
 
 
 def is_transposed(eqn: JaxprEqn) -> bool:
@@ -129,7 +130,7 @@ def conv_taps(eqn: JaxprEqn, role: str = "forward") -> int:
 
 def conv_flops(eqn: JaxprEqn, taps: int) -> int:
     _, rhs_spec, out_spec = eqn.params["dimension_numbers"]
-    out, rhs = eqn.outvars[0].aval.shape, eqn.invars[1].aval.shape
+    out, rhs = shape_of(eqn.outvars[0]), shape_of(eqn.invars[1])
     return 2 * out[out_spec[0]] * out[out_spec[1]] * rhs[rhs_spec[1]] * taps
 
 
@@ -144,24 +145,24 @@ def _depth(n: int) -> int:
 
 def _fft(eqn: JaxprEqn) -> int:
     points = math.prod(eqn.params["fft_lengths"])
-    real = [v for v in (*eqn.invars, *eqn.outvars) if v.aval.dtype.kind != "c"]
+    real = [v for v in (*eqn.invars, *eqn.outvars) if dtype_of(v).kind != "c"]
     per_point = (2.5 if real else 5) * math.log2(max(points, 1))
     return round(per_point * size((real or eqn.invars)[0]))
 
 
 def _sort(eqn: JaxprEqn) -> int:
-    return size(eqn.invars[0]) * _depth(eqn.invars[0].aval.shape[eqn.params["dimension"]])
+    return size(eqn.invars[0]) * _depth(shape_of(eqn.invars[0])[eqn.params["dimension"]])
 
 
 def _triangular_solve(eqn: JaxprEqn) -> int:
-    return eqn.invars[0].aval.shape[-1] * size(eqn.invars[1])
+    return shape_of(eqn.invars[0])[-1] * size(eqn.invars[1])
 
 
 def _per_matrix(flops: Callable[[int, int, dict[str, Any]], int]) -> Callable[[JaxprEqn], int]:
     """`flops` takes the longer side, the shorter side and the equation's parameters."""
 
     def rule(eqn: JaxprEqn) -> int:
-        *batch, rows, columns = eqn.invars[0].aval.shape
+        *batch, rows, columns = shape_of(eqn.invars[0])
         return math.prod(batch) * flops(max(rows, columns), min(rows, columns), eqn.params)
 
     return rule

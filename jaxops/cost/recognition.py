@@ -1,6 +1,7 @@
 """Decides which layer each call belongs to: by its name first, then by the calls around it."""
 
 import math
+from collections.abc import Callable
 
 from jaxops.cost import activations, norms, primitives
 from jaxops.cost.calls import Call, Layer, producer
@@ -10,7 +11,11 @@ from jaxops.cost.matching import claim, free_producer, only_user
 
 # Layers in their own right, unless the calls around them make a larger one.
 _PARTS = ("sigmoid", "standardize", "logsumexp")
-_SPATIAL_AXES = {3: [(1, 2)], 4: [(1, 2), (2, 3)], 5: [(1, 2, 3), (2, 3, 4)]}
+_SPATIAL_AXES: dict[int, list[tuple[int, ...]]] = {
+    3: [(1, 2)],
+    4: [(1, 2), (2, 3)],
+    5: [(1, 2, 3), (2, 3, 4)],
+}
 
 
 def recognise(calls: list[Call]) -> None:
@@ -137,7 +142,9 @@ def _gather(call: Call) -> None:
         claim("embedding", [call], counting="equations")
 
 
-_COMPOSITE = {
+Matchers = dict[str | None, Callable[[Call], object]]
+
+_COMPOSITE: Matchers = {
     "dot_general": _dot,
     "ragged_dot_general": lambda call: claim("matmul", [call], counting="equations"),
     "conv_general_dilated": _convolution,
@@ -152,7 +159,7 @@ _COMPOSITE = {
     **dict.fromkeys(("mul", "select_n", "max", "add"), activations.pointwise),
 }
 # These are also parts of the layers above, so they come second.
-_SIMPLE = {
+_SIMPLE: Matchers = {
     "reduce_sum": _global_pool,
     "reduce_max": _global_pool,
     "max": activations.rectifier,

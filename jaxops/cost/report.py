@@ -1,13 +1,13 @@
 """The result of `summary`: rows, totals, and their text and HTML forms."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from jaxops._core.checks import check_choice
 from jaxops._core.tables import Line, Table
 from jaxops.cost.folding import Fold, fold
+from jaxops.cost.naming import common_path
 from jaxops.cost.rows import Row
 
 _COLUMNS = ("No.", "TYPE", "INPUT", "OUTPUT", "PARAMs", "FLOPs", "NAME")
@@ -168,13 +168,14 @@ def _merged(rows: Sequence[Row]) -> Row:
 
     shapes = {(row.input_shape, row.output_shape) for row in rows}
     input_shape, output_shape = shapes.pop() if len(shapes) == 1 else ((), ())
+    counts: dict[str, Any] = {f: sum(getattr(row, f) for row in rows) for f in _COUNTS}
     return Row(
         input_shape=input_shape,
         output_shape=output_shape,
         notes=shared("notes", ()),
         **{field: shared(field, "") for field in ("type", "name", "phase")},
-        **{field: sum(getattr(row, field) for row in rows) for field in _COUNTS},
-        path=tuple(os.path.commonprefix([row.path for row in rows])),
+        **counts,
+        path=common_path([row.path for row in rows]),
     )
 
 

@@ -107,7 +107,8 @@ def _assign_parameters(
         for leaf in naming.leaves_of(layer):
             users[leaf].append(layer)
 
-    owned, tied = defaultdict(list), set()  # type: dict[Step, list[Leaf]], set[Layer]
+    owned: dict[Step, list[Leaf]] = defaultdict(list)
+    tied: set[Layer] = set()
     for leaf, sharing in users.items():
         owned[first_steps[sharing[0]]].append(leaf)
         whole = [layer for layer in sharing if _reads_whole(layer, leaf)]

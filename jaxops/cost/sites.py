@@ -95,7 +95,8 @@ class SiteReader:
         return site
 
     def _parse(self, codes: list[CodeType], offsets: list[int]) -> Site:
-        frames, marks, modules = [], [], []  # type: ignore[var-annotated]
+        frames: list[tuple[int, int]] = []
+        marks, modules = [], []
         innermost = _Role.JAX
         for code, offset in zip(reversed(codes), reversed(offsets), strict=True):
             known = self._functions.get(id(code))

@@ -21,6 +21,7 @@ from jaxops.cost.graph import (
     Region,
     Value,
     distinct,
+    dtype_of,
     extent,
     is_float,
     shape_of,
@@ -248,7 +249,7 @@ class _Walker:
     def _high_level(self, node: Node) -> list[Value]:
         """Expands a primitive that JAX lowers late, where lowering the program did not reach it."""
         eqn = node.eqn
-        shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars]
+        shapes = [jax.ShapeDtypeStruct(shape_of(var), dtype_of(var)) for var in eqn.invars]
         traced = jax.jit(lambda *operands: eqn.primitive.bind(*operands, **eqn.params)).trace(
             *shapes
         )

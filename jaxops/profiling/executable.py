@@ -23,7 +23,8 @@ def signature(call: Invocation) -> tuple[Any, ...]:
 
 
 class Executable:
-    """
+    """One compilation of a step.
+
     Attributes:
         flops: The FLOPs of each event in one step.
         unknown: What is missing from `flops`.

@@ -72,7 +72,9 @@ def recording(keep_in: str | os.PathLike[str] | None, steps: list[TracedStep]) -
 
 
 def _read(data: Any) -> list[TracedStep]:
-    steps, on_host, on_devices = [], [], []  # type: list[TracedStep], list[Kernel], list[Kernel]
+    steps = []
+    on_host: list[Kernel] = []
+    on_devices: list[Kernel] = []
     for plane in data.planes:
         kernels = on_devices if plane.name.startswith("/device:") else on_host
         for number, line in enumerate(plane.lines):
