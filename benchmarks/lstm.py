@@ -152,16 +152,5 @@ def memory(out):
     out.table("Temporary memory of a training step, as a share of flax's", rows)
 
 
-def main():
-    parts = {part.__name__: part for part in (sequences, variants, odd_sizes, steps, plain, memory)}
-    parser = report.arguments(__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    arguments = parser.parse_args()
-    out = report.Report("lstm")
-    for name in arguments.only:
-        parts[name](out)
-    out.finish(arguments.update_docs)
-
-
 if __name__ == "__main__":
-    main()
+    report.run_parts("lstm", __doc__, [sequences, variants, odd_sizes, steps, plain, memory])

@@ -14,10 +14,11 @@ from benchmarks.timing import Side
 class Peer:
     """A context manager around `python -m module`; that module calls `serve`."""
 
-    def __init__(self, python, module):
+    def __init__(self, python, module, environment=None):
         self.process = subprocess.Popen(
             [python, "-m", module],
             cwd=Path(__file__).parents[1],
+            env={**os.environ, **(environment or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

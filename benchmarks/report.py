@@ -21,6 +21,20 @@ def arguments(description):
     return parser
 
 
+def run_parts(name, description, parts):
+    """The command line of a benchmark whose parts are functions that write to a `Report`."""
+    parser, names = arguments(description), [part.__name__ for part in parts]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    chosen = parser.parse_args()
+    if chosen.update_docs and chosen.only != names:
+        parser.error("--update-docs replaces all of this benchmark's figures, so leave out --only")
+    out = Report(name)
+    for part in parts:
+        if part.__name__ in chosen.only:
+            part(out)
+    out.finish(chosen.update_docs)
+
+
 def duration(seconds):
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"

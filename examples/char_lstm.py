@@ -93,10 +93,17 @@ def main(text, steps):
     return params, nats
 
 
+def add_steps_flag(parser, default):
+    def positive_int(text):
+        if int(text) < 1:
+            raise ValueError(text)
+        return int(text)
+
+    parser.add_argument("--steps", type=positive_int, default=default, help=f"default: {default}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
+    add_steps_flag(parser, default=1000)
     arguments = corpus.parse(parser)
-    if arguments.steps < 1:
-        parser.error("--steps must be at least 1")
     main(arguments.text, arguments.steps)

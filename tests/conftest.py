@@ -1,5 +1,6 @@
 """Tests run with x64 off, as most users do, on four host devices."""
 
+import importlib
 import os
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import jaxops
 
 jax.config.update("jax_num_cpu_devices", 4)
 
-SHARED = Path(__file__).parents[2] / "shared"
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,6 +44,13 @@ def implementation(request):
     if request.param == "native":
         request.getfixturevalue("native")
     return request.param
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """Imports a module of examples/ by name."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module
 
 
 @pytest.fixture

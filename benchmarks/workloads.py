@@ -1,0 +1,54 @@
+"""One call of every native op, for checks of the machine rather than of an op."""
+
+import jax
+import numpy as np
+
+import jaxops
+from benchmarks.harness import jitted
+
+
+def every_op(scale):
+    """Sides by name. At scale 1 each op is large enough to use threads; 0 is the smallest."""
+    rng = np.random.default_rng(0)
+
+    def size(full):
+        return max(2, int(full * scale))
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32)
+
+    def with_gradients(function):
+        def run(*args):
+            # After a large elementwise op, the kernel may start on one of XLA's own threads.
+            out, pull_back = jax.vjp(function, *jax.tree.map(jax.numpy.sin, args))
+            return out, pull_back(out)
+
+        return run
+
+    def lstm(batch, hidden):
+        params = jaxops.LSTMParams(normal(2 * hidden, 4 * hidden) / 16, normal(4 * hidden))
+        return jitted(with_gradients(jaxops.lstm), params, normal(batch, size(100), hidden))
+
+    features = normal(size(100))
+    table = jaxops.tabulate.build(lambda x: jax.numpy.sin(x * features), -1.0, 1.0, stride=0.02)
+    fusion = with_gradients(lambda em_x, em: jaxops.tabulate_fusion(table, em_x, em))
+    em = normal(size(192), size(138), 4)
+
+    rows, picks, tx = size(100_000), size(10_000), jaxops.ftrl(0.1, l1=0.1)
+    w, grads, ids = normal(rows, 8), normal(picks, 8), rng.integers(rows, size=picks)
+
+    def update_rows(w, *rest):
+        return jaxops.optim.ftrl_update_rows(w, w * w, -w, *rest, learning_rate=0.1)
+
+    def row_ops(w, ids, grads):
+        scattered = jaxops.sparse.scatter_weighted_sum(w, 0.5, ids, grads, 2.0)
+        return jaxops.sparse.gather(scattered, ids)
+
+    return {
+        "lstm": lstm(size(16), size(128)),
+        "lstm, one row": lstm(1, size(128)),
+        "tabulate_fusion": jitted(fusion, em[..., 0], em),
+        "ftrl": jitted(tx.update, normal(rows, 8), tx.init(w), w),
+        "ftrl_update_rows": jitted(update_rows, w, ids, grads),
+        "gather and scatter": jitted(row_ops, w, ids, grads),
+    }

@@ -1,0 +1,40 @@
+"""The examples that belong to no single op."""
+
+import numpy as np
+import pytest
+
+
+def test_two_processes_match_one(example):
+    module = example("two_processes")
+    if not module.host_is_loopback():
+        pytest.skip("the host name does not resolve to a loopback address")
+    together, alone = module.main()
+    np.testing.assert_allclose(together, [alone, alone], rtol=1e-5)
+    assert alone[-1] < alone[0]
+
+
+def test_the_character_model_learns_what_a_bigram_cannot(example):
+    # Every character has two equally likely successors, so a bigram scores log 2.
+    _, nats = example("char_lstm").main("aabb" * 600, steps=40)
+    assert nats < np.log(2) / 4
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_files_as_editors_save_them(example, tmp_path, encoding):
+    text = "naïve café\n" * 300
+    (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert example("corpus").load(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [(b"caf\xe9 " * 900, "not UTF-8"), (b"short", "has 5 characters")]
+)
+def test_unusable_text_is_refused(example, tmp_path, data, message):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        example("corpus").load(tmp_path / "text")
+
+
+def test_the_default_text_repeats_no_paragraph(example):
+    paragraphs = example("corpus").load().split("\n")
+    assert len(set(paragraphs)) == len(paragraphs) > 1000
