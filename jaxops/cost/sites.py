@@ -4,21 +4,19 @@ import dataclasses
 import enum
 import os
 import re
+import sys
 from types import CodeType
 from typing import Any, NamedTuple
-
-import jax
 
 from jaxops.cost.formulas import FORMULAS
 
 # Python frames, outermost first, each as the identity of its code and an offset in it.
 Frames = tuple[tuple[int, int], ...]
 
-_JAX = os.path.dirname(jax.__file__).replace(os.sep, "/") + "/"
+_LIBRARIES = ("jax", "flax", "equinox", "optax", "haiku", "jaxops")
 _JAX_LAYERS = ("nn/functions.py", "ops/special.py")
-_FRAMEWORK = re.compile(r"/(flax|equinox|optax|haiku|jaxops)/(?!.*(-packages|examples|tests)/)")
-_FRAMEWORK_LAYERS = re.compile(r"/(nnx/nn|equinox/nn)/")
-_OPTIMIZER = re.compile(r"/optax/(?!losses/)|/flax/.*training/(optimizer|train_state)\.py")
+_FRAMEWORK_LAYERS = ("flax/nnx/nn/", "equinox/nn/")
+_OPTIMIZER = re.compile(r"optax/(?!losses/)|flax/.*training/(optimizer|train_state)\.py")
 _NORM_CLASS = re.compile(r"(layer|rms|batch|group|instance)norm(\dd)?$")
 
 _KINDS = {kind.replace("_", ""): kind for kind in FORMULAS} | {
@@ -112,27 +110,36 @@ class SiteReader:
 
 
 def _classify(code: CodeType) -> tuple[_Role, str | None]:
-    file = code.co_filename.replace(os.sep, "/")
-    if file.startswith(_JAX):
+    file = _library_file(code.co_filename)
+    if file.startswith("jax/"):
         if not file.endswith(_JAX_LAYERS):
             return _Role.JAX, None
         if "attention" in code.co_qualname or "mask" in code.co_name:  # Several layers in one.
             return _Role.PLUMBING, None
         return _Role.JAX, _KINDS.get(_plain_name(code))
-    if file.endswith("/contextlib.py"):
+    if os.path.basename(code.co_filename) == "contextlib.py":
         return _Role.JAX, None
     name = _plain_name(code)
     norm = _NORM_CLASS.search(name) if code.co_name == "__call__" else None
     kind = f"{norm[1]}_norm" if norm else _KINDS.get(name)
-    if not _FRAMEWORK.search(file):
+    if not file:
         role = _Role.PLUMBING if code.co_name.startswith("<") else _Role.MODULE
         return role, None if kind in _LIBRARY_ONLY else kind
-    if _OPTIMIZER.search(file):
+    if _OPTIMIZER.match(file):
         return _Role.OPTIMIZER, None
-    is_module = code.co_name == "__call__" and _FRAMEWORK_LAYERS.search(file)
+    is_module = code.co_name == "__call__" and file.startswith(_FRAMEWORK_LAYERS)
     return _Role.MODULE if is_module else _Role.PLUMBING, kind or _FRAMEWORK_KINDS.get(
         re.sub(r"\dd$", "", name)
     )
+
+
+def _library_file(path: str) -> str:
+    """A path such as "flax/linen/linear.py", or "" for a file of the user's."""
+    for name in _LIBRARIES:
+        for directory in getattr(sys.modules.get(name), "__path__", ()):
+            if path.startswith(directory + os.sep):
+                return name + path.removeprefix(directory).replace(os.sep, "/")
+    return ""
 
 
 def _plain_name(code: CodeType) -> str:
