@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxops._core.compat import open_jaxpr, scan_counts
 from jaxops._core.row_rules import ROW_RULES, Rows
@@ -53,7 +53,7 @@ class Interpreter:
     def __init__(self, jaxpr: Any) -> None:
         inputs: list[Any] = [v.aval for v in open_jaxpr(jaxpr).invars]
         sizes = {x.size for x in inputs if _shape(x) and jnp.issubdtype(x.dtype, jnp.floating)}
-        written = _written_shapes([jaxpr], _GRADIENTS)
+        written = _written_shapes(open_jaxpr(jaxpr).eqns, _GRADIENTS)
         shapes = {shape for shape in written if shape and math.prod(shape) in sizes - {0}}
         self.sizes = {math.prod(shape) for shape in shapes}
         self.rows = {shape[0] for shape in shapes}
@@ -68,7 +68,7 @@ class Interpreter:
         def read(atom: Any) -> Value:
             return _constant(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
 
-        for eqn in body.eqns:
+        for eqn in _lookups_first(body.eqns):
             source = eqn.source_info
             names = source_info_util.current_name_stack() + source.name_stack
             with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
@@ -114,10 +114,12 @@ class Interpreter:
     def _as_it_is(self, site: Site, operands: Sequence[Value]) -> list[Value]:
         out = site.bind(*(x.whole(site) for x in operands))
         results = [Value(x) for x in (out if site.eqn.primitive.multiple_results else [out])]
-        gradients = set(_written_shapes(jaxprs_in_params(site.params), ["scatter-add"]))
+        gradients = set(_written_shapes([site.eqn], ["scatter-add"]))
         for result in results:
             result.family.record_pass(site)
-            result.family.has_gradient = self._is_table_like(result) and result.shape in gradients
+            result.family.has_gradient = (
+                result.shape in gradients and math.prod(result.shape) in self.sizes
+            )
         return results
 
     def _call(self, site: Site, operands: list[Value]) -> list[Value]:
@@ -258,10 +260,23 @@ def _shape(aval: Any) -> tuple[int, ...]:
     return getattr(aval, "shape", ())
 
 
-def _written_shapes(jaxprs: Iterable[Any], primitives: Sequence[str]) -> Iterator[tuple[int, ...]]:
-    """The shapes that these primitives write, at any depth."""
-    for jaxpr in jaxprs:
-        for eqn in open_jaxpr(jaxpr).eqns:
-            if eqn.primitive.name in primitives:
-                yield _shape(eqn.outvars[0].aval)
-            yield from _written_shapes(jaxprs_in_params(eqn.params), primitives)
+def _lookups_first(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """Moves what depends on no gradient to the front, so that an update sees all earlier reads."""
+    early, late, tainted = [], [], set()
+    for eqn in eqns:
+        waits = any(v in tainted for v in eqn.invars if not isinstance(v, Literal))
+        if waits or eqn.effects or any(_written_shapes([eqn], _GRADIENTS)):
+            late.append(eqn)
+            tainted.update(eqn.outvars)
+        else:
+            early.append(eqn)
+    return early + late
+
+
+def _written_shapes(eqns: Iterable[JaxprEqn], names: Sequence[str]) -> Iterator[tuple[int, ...]]:
+    """The shapes that the primitives with these names write, at any depth."""
+    for eqn in eqns:
+        if eqn.primitive.name in names:
+            yield _shape(eqn.outvars[0].aval)
+        for jaxpr in jaxprs_in_params(eqn.params):
+            yield from _written_shapes(open_jaxpr(jaxpr).eqns, names)

@@ -56,7 +56,12 @@ def dynamic_slice(site: Site, table: Value, *starts: Value) -> Value:
 def static_slice(site: Site, table: Value) -> Value | None:
     if site.result.shape[:1] == table.shape[:1]:
         return None
-    return _read(site, table)
+    if not table.made_by or not site.result.size:
+        return _read(site, table)
+    starts, limits = site.params["start_indices"], site.params["limit_indices"]
+    block = table.take(site, jnp.arange(starts[0], limits[0]), {})
+    out = site.bind(block, start_indices=(0, *starts[1:]), limit_indices=(len(block), *limits[1:]))
+    return Value(place(out, site.result.sharding.spec, table.array))
 
 
 def take_rows(site: Site, table: Value, *others: Value) -> Value:

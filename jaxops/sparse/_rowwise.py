@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._core.row_rules import Rows
-from jaxops._core.rows import find_rows, scatter_rows
+from jaxops._core.rows import find_rows
 from jaxops._core.sharding import vary_like
 from jaxops._core.table_op import place
 from jaxops.sparse._lookups import merged
@@ -54,7 +54,7 @@ ELEMENTWISE: dict[str, Callable[..., Any] | None] = {
     "sub": np.subtract,
     "tanh": np.tanh,
     **dict.fromkeys(("cbrt", "cos", "erf", "log", "logistic", "round", "rsqrt", "sin")),
-    "reduce_precision": None,
+    **dict.fromkeys(("one_minus_square", "reduce_precision")),
 }
 
 REDUCTIONS = {
@@ -185,7 +185,7 @@ def reduce(site: Site, x: Value) -> Value | None:
 def _rowwise(
     site: Site, array: jax.Array, inputs: Sequence[Value], on_rows: Callable[..., Any], rest: Any
 ) -> Value | None:
-    sparse = [x for x in inputs if x.rows]
+    sparse = [x.rows.indices for x in inputs if x.rows]
     if rest is None:
         depth = 1 + max((x.recipe.depth for x in inputs if x.recipe), default=0)
         if depth > _MAX_DEPTH:
@@ -193,26 +193,16 @@ def _rowwise(
         return Value(array, site, recipe=Recipe(inputs, on_rows, depth))
     if not sparse:
         return Value(array, site, rest)
-    indices, taken = _align(sparse)
+    indices = _union(sparse, len(array))
+    taken: dict[Value, jax.Array] = {}
     values = on_rows(len(indices), *(x.take(site, indices, taken) for x in inputs))
     return Value(array, site, rest, Rows(indices, values))
 
 
-def _align(sparse: Sequence[Value]) -> tuple[jax.Array, dict[Value, jax.Array]]:
-    """The rows that any of these values lists, and each one's values there."""
-    listed = {x: x.rows for x in sparse if x.rows}
-    first, *others = listed.values()
-    if all(rows.indices is first.indices for rows in others):
-        return first.indices, {}
-    indices, slots = find_rows(
-        jnp.concatenate([rows.indices for rows in listed.values()]), sparse[0].shape[0]
-    )
-    taken = {}
-    for x, rows in listed.items():
-        own, slots = slots[: len(rows.indices)], slots[len(rows.indices) :]
-        background = jnp.full((len(indices), *x.shape[1:]), x.rest)
-        taken[x] = scatter_rows("set", background, own, rows.values)
-    return indices, taken
+def _union(lists: Sequence[jax.Array], rows: int) -> jax.Array:
+    if all(indices is lists[0] for indices in lists):
+        return lists[0]
+    return find_rows(jnp.concatenate(list(lists)), rows)[0]
 
 
 def _rest(site: Site, operands: Sequence[Value]) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxops._core.row_rules import Rows
-from jaxops._core.rows import put_rows, take_rows
+from jaxops._core.rows import find_rows, put_rows, scatter_rows, take_rows
 from jaxops._core.sharding import vary_like
 
 _sequence = itertools.count()
@@ -153,7 +153,9 @@ class Value:
             return taken[self]
         if self.rows and self.rows.indices is indices:
             out = self.rows.values
-        elif self.rest is not None and not self.rows:
+        elif self.rows:
+            out = _look_up(self.rows, self.rest, indices, self.shape)
+        elif self.rest is not None:
             out = jnp.full((len(indices), *self.shape[1:]), self.rest)
         elif self.recipe:
             inputs = (value.take(site, indices, taken) for value in self.recipe.inputs)
@@ -168,3 +170,11 @@ class Value:
             self.is_looked_up = True
             for value in self.recipe.inputs if self.recipe else ():
                 value.mark_looked_up()
+
+
+def _look_up(rows: Rows, rest: Any, indices: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Picks from the array that holds `rest` outside `rows`, through a table of both lists."""
+    both, slots = find_rows(jnp.concatenate([rows.indices, indices]), shape[0])
+    own, wanted = jnp.split(slots, [len(rows.indices)])
+    table = scatter_rows("set", jnp.full((len(both), *shape[1:]), rest), own, rows.values)
+    return take_rows(table, wanted)

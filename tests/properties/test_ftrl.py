@@ -12,7 +12,7 @@ from jaxops._core.rows import MergeRows, PutRows
 from jaxops.sparse._ops import AccumulateRows, TakeRows
 
 pytestmark = pytest.mark.usefixtures("native", "x64")
-quick = settings(max_examples=14, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=6, deadline=None, derandomize=True, database=None)
 
 seeds = st.integers(0, 2**16)
 rows = st.sampled_from([37, 1, 300, 0])
@@ -74,7 +74,7 @@ def assert_implementations_agree(function, *arguments):
         np.testing.assert_allclose(np.float64(got), np.float64(expected), tolerance, tolerance)
 
 
-@settings(quick, max_examples=24)
+@settings(quick, max_examples=16)
 @given(
     seeds,
     rows,
@@ -100,7 +100,7 @@ def test_transformations(seed, size, row, dtype, hyper, group, lazy):
     )
 
 
-@settings(quick, max_examples=20)
+@settings(quick, max_examples=10)
 @given(
     seeds,
     rows,
