@@ -1,6 +1,8 @@
 """Every difference between the supported JAX versions."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -24,6 +26,14 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+@contextlib.contextmanager
+def reading_trace() -> Iterator[None]:
+    """Silences a warning from jaxlib's trace reader, which aborts the process if it is an error."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
+        yield
 
 
 def dead_code_rule(rule: Callable[[list[bool], JaxprEqn], Any]) -> Callable[..., Any]:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxops._core.compat import reading_trace
+
 STEP_EVENT = "jaxops_step"
 
 _in_use = threading.Lock()
@@ -68,7 +70,8 @@ def recording(keep_in: str | os.PathLike[str] | None, steps: list[TracedStep]) -
             if keep_in is not None:
                 shutil.copytree(directory, keep_in, dirs_exist_ok=True)
             for path in Path(directory).rglob("*.xplane.pb"):
-                steps += _read(jax.profiler.ProfileData.from_file(str(path)))
+                with reading_trace():
+                    steps += _read(jax.profiler.ProfileData.from_file(str(path)))
 
 
 def _read(data: Any) -> list[TracedStep]:
