@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
@@ -110,6 +109,7 @@ def test_vmap_over_hyperparameters(implementation):
     assert_close(jax.tree.map(lambda x: x[1], swept), run(5.0))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 @pytest.mark.parametrize("store", ["pickle", "orbax"])
 def test_training_resumes_bit_identically(store, tmp_path):
     tx = optim.sparse_ftrl(optax.linear_schedule(0.3, 0.1, 6), l1=0.1)
@@ -118,6 +118,8 @@ def test_training_resumes_bit_identically(store, tmp_path):
     if store == "pickle":
         restored = pickle.loads(pickle.dumps(halfway))
     else:
+        import orbax.checkpoint as ocp
+
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(tmp_path / "saved", halfway)
             checkpointer.wait_until_finished()
