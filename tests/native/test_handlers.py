@@ -41,6 +41,6 @@ def test_wrong_buffers(native, message, arguments):
 def test_every_kernel_refuses_unknown_buffers(native):
     names = kernels().library.jaxops_kernel_names().decode().split()
     assert len(names) > 5
-    for name in names:
+    for name in set(names) - {"after"}:  # That one only orders others, and touches no buffer.
         with pytest.raises(jax.errors.JaxRuntimeError, match="jaxops: "):
             np.asarray(_native.call(name, {"odd": jnp.ones(1)}, {"one": jnp.ones(1)})["one"])

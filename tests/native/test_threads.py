@@ -18,7 +18,8 @@ from benchmarks.workloads import every_op
 jax.config.update("jax_num_cpu_devices", devices)
 
 def digest(run):
-    return hashlib.sha1(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(run()))).hexdigest()
+    leaves = jax.tree.leaves(run())
+    return hashlib.sha1(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).hexdigest()
 
 def ops_on(device):
     with jax.default_device(device):
@@ -26,8 +27,9 @@ def ops_on(device):
 
 ops = [ops_on(device) for device in jax.devices()[:2]]
 def caller(index):
-    with jax.default_device(jax.devices()[index % len(ops)]):
-        return {(name, digest(run)) for _ in range(6) for name, run in ops[index % len(ops)].items()}
+    index %= len(ops)
+    with jax.default_device(jax.devices()[index]):
+        return {(name, digest(run)) for _ in range(6) for name, run in ops[index].items()}
 
 with ThreadPoolExecutor(8) as pool:
     print(*sorted(set().union(*pool.map(caller, range(8)))), sep="\\n")

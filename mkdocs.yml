@@ -1,0 +1,29 @@
+site_name: jaxops
+theme: readthedocs
+nav:
+  - index.md
+  - lstm.md
+  - tabulate.md
+  - ftrl.md
+  - cost.md
+  - profiling.md
+  - interop.md
+  - devices.md
+  - performance.md
+  - architecture.md
+  - api.md
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            members_order: source
