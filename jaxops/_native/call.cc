@@ -171,7 +171,7 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
   constexpr uintptr_t kHugePage = 2 << 20;
   const auto begin = reinterpret_cast<uintptr_t>(data);
   const uintptr_t first = (begin + kHugePage - 1) & -kHugePage, last = (begin + bytes) & -kHugePage;
-  if (data && first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
 
@@ -180,7 +180,6 @@ void* Call::scratch(int64_t bytes) const {
   void* data = output<uint8_t>("scratch", {size});
   size_t space = size;
   if (!std::align(kScratchAlignment, bytes, data, space)) fail("scratch", "is too small");
-  prefer_huge_pages(data, bytes);
   return data;
 }
 

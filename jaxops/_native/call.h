@@ -42,6 +42,10 @@ struct Buffer {
   void* checked_data(DType expected_dtype, Shape expected_shape) const;
 };
 
+// XLA often hands out untouched memory for a result, and faulting that in 4 KB at a time can take
+// longer than filling it.
+void prefer_huge_pages(void* data, int64_t bytes);
+
 class Call {
  public:
   // These return null for a name that was not passed.
@@ -64,7 +68,11 @@ class Call {
   }
   template <class T>
   T* output(std::string_view name, Shape shape) const {
-    return static_cast<T*>(result(name).checked_data(kDTypeOf<T>, shape));
+    void* data = result(name).checked_data(kDTypeOf<T>, shape);
+    int64_t bytes = sizeof(T);
+    for (const int64_t size : shape) bytes *= size;
+    prefer_huge_pages(data, bytes);
+    return static_cast<T*>(data);
   }
   template <class T>
   const T* optional_input(std::string_view name, Shape shape) const {
@@ -78,10 +86,6 @@ class Call {
  protected:
   ~Call() = default;
 };
-
-// For a large result that is about to be written whole. XLA often hands out untouched memory, and
-// faulting that in 4 KB at a time can take longer than filling it.
-void prefer_huge_pages(void* data, int64_t bytes);
 
 // A scratch buffer must be this much larger than what is used of it, to leave room for aligning.
 constexpr int64_t kScratchAlignment = 64;

@@ -69,9 +69,9 @@ class Updater {
   }
 
   JAXOPS_INLINE void prefetch(int64_t index) const {
-    prefetch_row(p_.w, index, p_.width);
-    prefetch_row(p_.n, index, p_.width);
-    prefetch_row(p_.z, index, p_.width);
+    prefetch_pick(p_.w, index, p_.width);
+    prefetch_pick(p_.n, index, p_.width);
+    prefetch_pick(p_.z, index, p_.width);
   }
 
  private:

@@ -60,10 +60,6 @@ void forward(const Call& call) {
     s.c = call.optional_output<T>("c", {s.batch, s.hidden});
     s.saved_gates = call.optional_output<T>("saved_gates", {s.steps, s.batch, s.gates()});
     s.saved_h = call.optional_output<T>("saved_h", {s.steps, s.batch, s.outputs});
-    const int64_t rows = s.steps * s.batch;
-    prefer_huge_pages(s.y, rows * s.outputs * sizeof(T));
-    prefer_huge_pages(s.saved_gates, rows * s.gates() * sizeof(T));
-    prefer_huge_pages(s.saved_h, rows * s.outputs * sizeof(T));
     const Team team = team_of(call);
     lstm_forward<isa()>(s, team, call.scratch(plan_bytes<ForwardPlan<T>>(s, team.workers)));
   });
@@ -90,8 +86,6 @@ void backward(const Call& call) {
     s.dx = call.optional_output<T>("dx", {first, second, s.inputs});
     s.dh0 = call.optional_output<T>("dh0", {s.batch, s.outputs});
     s.dc0 = call.optional_output<T>("dc0", {s.batch, s.hidden});
-    prefer_huge_pages(s.dw, (s.inputs + s.outputs) * s.gates() * sizeof(T));
-    prefer_huge_pages(s.dx, s.steps * s.batch * s.inputs * sizeof(T));
     const Team team = team_of(call);
     lstm_backward<isa()>(s, team, call.scratch(plan_bytes<BackwardPlan<T>>(s, team.workers)));
   });

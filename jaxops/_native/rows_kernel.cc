@@ -46,7 +46,7 @@ int64_t merge_with(const Merge<T, Index> merge) {
 template <class T>
 struct Taker : Take<T> {
   JAXOPS_INLINE void prefetch(int64_t index) const {
-    prefetch_row(this->table, index, this->width);
+    prefetch_pick(this->table, index, this->width);
   }
   JAXOPS_INLINE void skip(int64_t pick) const {
     std::fill_n(this->out + pick * this->width, this->width, this->fill);
@@ -64,7 +64,7 @@ template <class T, bool scales>
 struct Accumulator {
   Accumulate<T> sum;
 
-  JAXOPS_INLINE void prefetch(int64_t index) const { prefetch_row(sum.table, index, sum.width); }
+  JAXOPS_INLINE void prefetch(int64_t index) const { prefetch_pick(sum.table, index, sum.width); }
   JAXOPS_INLINE void skip(int64_t) const {}
   JAXOPS_INLINE void row(int64_t index, int64_t pick) const {
     T* to = sum.table + index * sum.width;

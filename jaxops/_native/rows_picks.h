@@ -13,7 +13,7 @@ constexpr int64_t kPrefetchDistance = 16;
 
 // The hardware follows a long row by itself, so only its start is fetched.
 template <class T>
-JAXOPS_INLINE void prefetch_row(const T* table, int64_t index, int64_t width) {
+JAXOPS_INLINE void prefetch_pick(const T* table, int64_t index, int64_t width) {
   const T* row = table + index * width;
   __builtin_prefetch(row);
   constexpr int64_t line = 64 / sizeof(T);

@@ -7,8 +7,6 @@
 
 #include "simd.h"
 
-#define JAXOPS_INLINE_LAMBDA __attribute__((always_inline))
-
 namespace jaxops {
 inline namespace JAXOPS_ISA {
 

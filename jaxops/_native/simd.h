@@ -14,6 +14,7 @@
 #include "isa.h"
 
 #define JAXOPS_INLINE inline __attribute__((always_inline))
+#define JAXOPS_INLINE_LAMBDA __attribute__((always_inline))
 #define JAXOPS_UNROLL _Pragma("GCC unroll 32")
 
 namespace jaxops {
@@ -112,13 +113,6 @@ JAXOPS_INLINE T sum_lanes(typename VectorOf<T, bytes>::type v) {
     std::memcpy(halves, &v, bytes);
     return sum_lanes<T, bytes / 2>(halves[0] + halves[1]);
   }
-}
-
-template <class T>
-JAXOPS_INLINE Vec<T> sqrt_lanes(Vec<T> v) {
-  JAXOPS_UNROLL
-  for (int i = 0; i < kLanes<T>; ++i) v[i] = std::sqrt(v[i]);
-  return v;
 }
 
 }  // namespace JAXOPS_ISA

@@ -1,7 +1,3 @@
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 #include <cstring>
 
 #include "call.h"
@@ -12,19 +8,6 @@ namespace {
 
 constexpr const char* kWeightNames[kTerms] = {"w0", "w1", "w2", "w3", "w4", "w5"};
 constexpr int64_t kMaxRows = 1 << 24;  // Row numbers are exact in float32.
-
-// XLA maps each large result afresh, and faulting it in by small pages costs as much as the kernel.
-template <class T>
-T* on_huge_pages(T* data, [[maybe_unused]] int64_t count) {
-#if defined(MADV_HUGEPAGE)
-  constexpr uintptr_t kPage = 1 << 21;
-  const auto first = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (first + kPage - 1) / kPage * kPage;
-  const uintptr_t end = (first + count * sizeof(T)) / kPage * kPage;
-  if (data && begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-  return data;
-}
 
 template <class T>
 Segment<T> read_segment(const Call& call, int index, int64_t rows) {
@@ -83,7 +66,7 @@ const KernelRegistration kContract("tabulate_contract", [](const Call& call) {
     using T = decltype(zero);
     const Problem<T> p = read_problem<T>(call);
     T* out = call.output<T>("dy", {p.atoms, p.channels, p.width});
-    contract<isa(), T>(p, on_huge_pages(out, p.atoms * p.channels * p.width), call.pool());
+    contract<isa(), T>(p, out, call.pool());
   });
 });
 
@@ -95,9 +78,7 @@ const KernelRegistration kProject("tabulate_project", [](const Call& call) {
     out.dx = call.optional_output<T>("dx", {p.atoms, p.slots});
     for (int k = 0; k < kTerms; ++k) {
       out.weights[k] = call.optional_output<T>(kWeightNames[k], {p.atoms, p.slots, p.channels});
-      on_huge_pages(out.weights[k], p.atoms * p.slots * p.channels);
     }
-    on_huge_pages(out.dx, p.atoms * p.slots);
     project<isa(), T>(merge_atoms_without_dy(call, p), out, call.pool());
   });
 });
@@ -107,7 +88,6 @@ const KernelRegistration kExpand("tabulate_expand", [](const Call& call) {
     using T = decltype(zero);
     const Problem<T> p = read_problem<T>(call);
     T* out = call.output<T>("scale", {p.atoms, p.slots, p.width});
-    on_huge_pages(out, p.atoms * p.slots * p.width);
     expand<isa(), T>(merge_atoms_without_dy(call, p), out, call.pool());
   });
 });
