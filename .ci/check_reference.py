@@ -23,7 +23,9 @@ def main(site):
     public = dict(public_names(jaxops))
     # A name that is exported twice is documented once.
     documented = {id(value) for name, value in public.items() if name in entries}
-    missing = [name for name, value in public.items() if id(value) not in documented or not value.__doc__]
+    missing = [
+        name for name, value in public.items() if id(value) not in documented or not value.__doc__
+    ]
     if missing:
         sys.exit(f"Not in the API reference: {', '.join(missing)}")
     print(f"All {len(public)} public names are in the API reference.")

@@ -50,6 +50,7 @@ def implementation(request):
 def example(monkeypatch):
     """Imports a module of examples/ by name."""
     monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # For those that start others.
     return importlib.import_module
 
 

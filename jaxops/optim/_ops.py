@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxops import _native
 from jaxops._core.costs import Cost
+from jaxops._core.layer import layer
 from jaxops._core.op import Shapes
 from jaxops._core.primitive import define
 from jaxops._core.row_rules import ROW_RULES, Rows
@@ -152,18 +153,23 @@ def _on_touched_rows(op: Ftrl, operands: Mapping[str, Any]) -> dict[str, Any] | 
         return None
     if any(isinstance(x, Rows) for x in (w, n, z)):
         return None
+    out = _step_rows(w, n, z, g.indices, g.values, hyper, op=op)
+    return {name: Rows(g.indices, x) if name == "update" else x for name, x in out.items()}
+
+
+@layer("ftrl", static_argnames=["op"])
+def _step_rows(
+    w: jax.Array, n: jax.Array, z: jax.Array, indices: jax.Array, g: jax.Array, hyper: Any, op: Ftrl
+) -> Arrays:
     if w.dtype == n.dtype:
         in_place = FtrlRows(
             results=op.results, rule=op.rule, duplicates="none", implementation=op.implementation
         )
-        out = in_place(w=w, n=n, z=z, indices=g.indices, g=g.values, hyper=hyper)
-    else:  # The kernel for rows cannot read a 16-bit table.
-        picked = {name: take_rows(operands[name], g.indices) for name in ("w", "n", "z")}
-        out = op(**picked, g=g.values, hyper=hyper)
-        out = {
-            k: x if k == "update" else put_rows(operands[k], g.indices, x) for k, x in out.items()
-        }
-    return {name: Rows(g.indices, x) if name == "update" else x for name, x in out.items()}
+        return in_place(w=w, n=n, z=z, indices=indices, g=g, hyper=hyper)
+    # The kernel for rows cannot read a 16-bit table.
+    tables = {"w": w, "n": n, "z": z}
+    out = op(**{name: take_rows(x, indices) for name, x in tables.items()}, g=g, hyper=hyper)
+    return {k: x if k == "update" else put_rows(tables[k], indices, x) for k, x in out.items()}
 
 
 ROW_RULES[Ftrl] = _on_touched_rows

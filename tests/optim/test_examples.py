@@ -1,15 +1,6 @@
 """The examples that train with FTRL."""
 
-import importlib
-from pathlib import Path
-
 import pytest
-
-
-@pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    return importlib.import_module
 
 
 # From Vowpal Wabbit 9.11.9 and Caffe2 (batch 1), and TensorFlow 2.21 and Caffe2 (batch 256).
