@@ -1,5 +1,6 @@
 """Instruction sets, busy cores, memory over many calls, and the time to import."""
 
+import compileall
 import contextlib
 import os
 import signal
@@ -92,6 +93,7 @@ def memory(out):
 
 def import_time(out):
     code = "import time, jax, optax; t = time.time(); import jaxops; print(time.time() - t)"
+    compileall.compile_dir(Path(jaxops.__file__).parent, quiet=1)  # As pip does when it installs.
     times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(7)]
     out.text(f"`import jaxops` adds {duration(statistics.median(times))} to jax and optax.")
 

@@ -1,13 +1,9 @@
 """Fast, exact fused ops for JAX, and tables of what a program costs."""
 
-from jaxops import cost, interop, optim, potential, profiling, rnn, sparse, tabulate
+import importlib
+from typing import TYPE_CHECKING
+
 from jaxops._native import native_isa
-from jaxops.cost import summary
-from jaxops.optim import ftrl, sparse_ftrl
-from jaxops.profiling import profile
-from jaxops.rnn import LSTMParams, LSTMState, lstm, lstm_backward, lstm_step
-from jaxops.sparse import sparsify
-from jaxops.tabulate import tabulate_fusion
 
 __all__ = [
     "LSTMParams",
@@ -31,3 +27,33 @@ __all__ = [
     "tabulate",
     "tabulate_fusion",
 ]
+
+if TYPE_CHECKING:
+    from jaxops import cost, interop, optim, potential, profiling, rnn, sparse, tabulate
+    from jaxops.cost import summary
+    from jaxops.optim import ftrl, sparse_ftrl
+    from jaxops.profiling import profile
+    from jaxops.rnn import LSTMParams, LSTMState, lstm, lstm_backward, lstm_step
+    from jaxops.sparse import sparsify
+    from jaxops.tabulate import tabulate_fusion
+else:
+    # The same names, each imported on first use, so that a program pays only for its parts.
+    _HOMES = {
+        "summary": "cost",
+        "ftrl": "optim",
+        "sparse_ftrl": "optim",
+        "profile": "profiling",
+        **dict.fromkeys(("LSTMParams", "LSTMState", "lstm", "lstm_backward", "lstm_step"), "rnn"),
+        "sparsify": "sparse",
+        "tabulate_fusion": "tabulate",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
+        module = importlib.import_module(f"jaxops.{_HOMES.get(name, name)}")
+        globals()[name] = getattr(module, name) if name in _HOMES else module
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

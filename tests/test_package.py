@@ -40,6 +40,7 @@ import sys, jax, optax
 before = set(sys.modules)
 import jaxops
 jaxops.interop.torch.import_lstm
+from jaxops import *
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end has started.
 """
