@@ -167,7 +167,10 @@ class Problem:
         return {"jaxops": jitted(ours, self.params, x), "flax": jitted(theirs, variables, x)}
 
     def training_memory(self):
-        """The bytes of temporaries in a training step of flax, and a function for ours."""
+        """The bytes of temporaries in a training step of flax, and a function for ours.
+
+        The loss is the mean square of y, so y and its gradient are two of the temporaries.
+        """
 
         def temporaries(forward, params, x):
             step = jax.value_and_grad(lambda params, x: (forward(params, x) ** 2).mean())

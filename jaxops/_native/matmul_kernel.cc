@@ -20,12 +20,13 @@ struct TileTask {
   int64_t column, left_stride;
 };
 
-// Keeps R rows by V vectors of sums in registers. Only a tile of one vector may be partial.
-template <class T, int R, int V>
+// Keeps R rows by V vectors of sums in registers. At the matrix's edge, the last is partial.
+template <class T, int R, int V, bool at_edge>
 void tile(const TileTask<T>& task) {
   const Matrix<T>& matrix = task.matrix;
   const int64_t column = task.column;
-  const int64_t lanes = V == 1 ? matrix.columns - column : kLanes<T>;
+  const int64_t last_lanes = matrix.columns - column - (V - 1) * kLanes<T>;
+  const auto lanes = [=](int v) { return at_edge && v == V - 1 ? last_lanes : kLanes<T>; };
   const int64_t row_stride = matrix.row_stride, panel_stride = matrix.panel_stride;
   const T* first =
       matrix.data + column / kPanelColumns<T> * panel_stride + column % kPanelColumns<T>;
@@ -47,7 +48,7 @@ void tile(const TileTask<T>& task) {
     if (row.start) {
       JAXOPS_UNROLL
       for (int v = 0; v < V; ++v)
-        sums[r][v] = load_first(row.start + column + v * kLanes<T>, lanes);
+        sums[r][v] = load_first(row.start + column + v * kLanes<T>, lanes(v));
     }
   }
 
@@ -55,7 +56,7 @@ void tile(const TileTask<T>& task) {
   for (int64_t offset = 0, k = 0; offset != end; offset += row_stride, k += left_stride) {
     Vec<T> right[V];
     JAXOPS_UNROLL
-    for (int v = 0; v < V; ++v) right[v] = load_first(address(offset, v), lanes);
+    for (int v = 0; v < V; ++v) right[v] = load_first(address(offset, v), lanes(v));
     if constexpr (R < V) {  // Whichever side is smaller stays in registers.
       JAXOPS_UNROLL
       for (int v = 0; v < V; ++v) {
@@ -81,18 +82,18 @@ void tile(const TileTask<T>& task) {
     if (row.addend) {
       JAXOPS_UNROLL
       for (int v = 0; v < V; ++v) {
-        sums[r][v] += load_first(row.addend + column + v * kLanes<T>, lanes);
+        sums[r][v] += load_first(row.addend + column + v * kLanes<T>, lanes(v));
       }
     }
     JAXOPS_UNROLL
-    for (int v = 0; v < V; ++v) store_first(row.out + column + v * kLanes<T>, sums[r][v], lanes);
+    for (int v = 0; v < V; ++v) store_first(row.out + column + v * kLanes<T>, sums[r][v], lanes(v));
   }
 }
 
 // Covers all rows with tiles of nearly equal height, since low tiles wait for memory.
-template <class T, int V, int... R>
+template <class T, int V, bool at_edge, int... R>
 void tile_column(TileTask<T> task, int64_t count, std::integer_sequence<int, R...>) {
-  static constexpr void (*kTiles[])(const TileTask<T>&) = {tile<T, R + 1, V>...};
+  static constexpr void (*kTiles[])(const TileTask<T>&) = {tile<T, R + 1, V, at_edge>...};
   constexpr int64_t kMost = sizeof...(R);
   while (count > 0) {
     const int64_t height = count <= kMost       ? count
@@ -105,21 +106,29 @@ void tile_column(TileTask<T> task, int64_t count, std::integer_sequence<int, R..
   }
 }
 
+constexpr auto kLow = std::make_integer_sequence<int, kTileRows / 2>{};
+constexpr auto kHigh = std::make_integer_sequence<int, kTileRows>{};
+
+// The matrix's last columns, which fill at most V vectors.
+template <class T, int V>
+void multiply_edge(const TileTask<T>& task, int64_t count) {
+  if constexpr (V > 1) {
+    if (task.matrix.columns - task.column <= (V - 1) * kLanes<T>)
+      return multiply_edge<T, V - 1>(task, count);
+  }
+  tile_column<T, V, true>(task, count, kHigh);
+}
+
 // The columns from `task.column` to `end`, which are at most two panels.
 template <class T>
 void multiply_strip(TileTask<T> task, int64_t count, int64_t end) {
-  constexpr auto kLow = std::make_integer_sequence<int, kTileRows / 2>{};
-  constexpr auto kHigh = std::make_integer_sequence<int, kTileRows>{};
   if (count <= kTileRows / 2 && end - task.column == 2 * kPanelColumns<T>) {
-    return tile_column<T, 2 * kPanelVectors>(task, count, kLow);
+    return tile_column<T, 2 * kPanelVectors, false>(task, count, kLow);
   }
   for (; end - task.column >= kPanelColumns<T>; task.column += kPanelColumns<T>) {
-    tile_column<T, kPanelVectors>(task, count, kHigh);
+    tile_column<T, kPanelVectors, false>(task, count, kHigh);
   }
-  for (; end - task.column >= 2 * kLanes<T>; task.column += 2 * kLanes<T>) {
-    tile_column<T, 2>(task, count, kHigh);
-  }
-  for (; task.column < end; task.column += kLanes<T>) tile_column<T, 1>(task, count, kHigh);
+  if (task.column < end) multiply_edge<T, kPanelVectors>(task, count);
 }
 
 // Interleaves the lower (half = 0) or upper halves of two vectors.
