@@ -50,7 +50,7 @@ JAXOPS_INLINE Quad<T> add_quads(typename VectorOf<T, bytes>::type v) {
 template <class T, int C>
 JAXOPS_INLINE void store_lane_sums(Channels<T, C>& to, const Vec<T> (&v)[C]) {
   if constexpr (C == 1) {
-    to[0] = sum_lanes<T>(v[0]);
+    to = Channels<T, C>{sum_lanes<T>(v[0])};
   } else if constexpr (kQuadLanes<T> == 4) {
     to = add_quads<T>(add_pairs<T>(add_pairs<T>(v[0], v[1]), add_pairs<T>(v[2], v[3])));
   } else {

@@ -98,7 +98,7 @@ def _arranged(cells: list[Path]) -> list[list[Path]]:
     shared = next(
         (i for i, names in enumerate(zip(*layers, strict=False)) if len(set(names)) > 1), 0
     )
-    numbered = {}
+    numbered: dict[tuple[str, int], list[Path]] = {}
     for layer in layers if len(layers) > 1 else ():
         name = re.fullmatch(r"(\D*)(\d+)", layer[shared]) if shared < len(layer) else None
         # linen names unnamed cells by class and order, whether they are stacked or opposite.
@@ -124,7 +124,7 @@ def _cell(unread: dict[str, Any], path: Path, names: set[str], inputs: int | Non
     columns, letters = (4 * hidden, "4M") if kind == "nnx_optimized" else (hidden, "M")
 
     def take(layers: Mapping[str, Path], field: str, shape: tuple, meaning: str) -> jax.Array:
-        parts = []
+        parts: list[Any] = []
         for name in layers[kind]:
             key = "/".join((*path, name, field))
             parts.append(weight(unread, key, parts[0].shape if parts else shape, meaning))

@@ -215,11 +215,9 @@ def _run(
         implementation=implementation,
     )
     floats = params._asdict() | {"x": x, "h0": state.h, "c0": state.c}
-    out = op(
-        **{name: array.astype(dtype) for name, array in floats.items() if array is not None},
-        valid=valid,
-        resets=resets,
-    )
+    operands: dict[str, Any] = {n: a.astype(dtype) for n, a in floats.items() if a is not None}
+    operands |= {"valid": valid, "resets": resets}
+    out = op(**operands)
     return out["y"].astype(x.dtype), LSTMState(out["h"].astype(x.dtype), out["c"])
 
 

@@ -64,7 +64,8 @@ class _LstmOp(Op, abc.ABC):
         return max(16, math.isqrt(self._steps(operands)))
 
     def _as(self, kind: type["_LstmOp"], results: Iterable[str], **changes: Any) -> Any:
-        return kind(**vars(self) | {"results": tuple(results)} | changes)
+        fields: dict[str, Any] = vars(self) | {"results": tuple(results)} | changes
+        return kind(**fields)
 
     def _definition(self, operands: Arrays, inputs: Arrays) -> Arrays:
         return _xla.forward(self.options, operands | inputs, OUTPUTS)

@@ -189,7 +189,7 @@ def init_stacked(
 
 
 @overload
-def zero_state(  # type: ignore[overload-overlap]
+def zero_state(
     params_or_layers: LSTMParams, batch_size: int, *, dtype: DTypeLike | None = None
 ) -> LSTMState: ...
 @overload

@@ -83,5 +83,5 @@ def _nested(states: Any, layers: Layers) -> Any:
 
 
 @layer("dropout", static_argnames=["rate"])
-def _dropout(x: jax.Array, key: jax.Array, *, rate: float) -> jax.Array:
+def _dropout(x: Any, key: jax.Array, *, rate: float) -> jax.Array:
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
