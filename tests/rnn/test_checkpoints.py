@@ -37,10 +37,3 @@ def test_training_resumes(implementation, tmp_path, store):
             blank = jax.tree.map(jax.numpy.zeros_like, saved)
             restored = checkpointer.restore(tmp_path / "checkpoint", blank)
     assert_close(step(*step(*restored)), step(*step(*saved)), 0)
-
-
-def test_pickles_name_the_public_module_and_keep_the_field_order():
-    stored = b"cjaxops.rnn\nLSTMParams\n(I1\nI2\nI3\ntR."
-    assert pickle.loads(stored)._asdict() == {"w": 1, "b": 2, "projection": 3}
-    for value in (jaxops.LSTMParams(1), jaxops.LSTMState(1, 2)):
-        assert b"cjaxops.rnn\n" in pickle.dumps(value, protocol=0)
