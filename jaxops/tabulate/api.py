@@ -12,7 +12,7 @@ from jaxops._core.checks import Implementation
 from jaxops._core.layer import layer
 from jaxops._core.sharding import Arrays, split_of
 from jaxops.tabulate.grid import Grid
-from jaxops.tabulate.ops import Contract, Expand, TableOp
+from jaxops.tabulate.ops import Contract, Expand, TabulateOp
 from jaxops.tabulate.table import Table, coefficients_of
 
 
@@ -144,7 +144,7 @@ def _lookup(
 
 
 def _apply(
-    kind: type[TableOp],
+    kind: type[TabulateOp],
     result: str,
     coefficients: jax.Array,
     slots: Arrays,

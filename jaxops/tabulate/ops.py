@@ -38,12 +38,12 @@ from jaxops.tabulate.xla import WEIGHTS, masked, orders_in
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _differentiable(op: "TableOp", operands: Arrays) -> Arrays:
+def _differentiable(op: "TabulateOp", operands: Arrays) -> Arrays:
     return Op.bind(op, operands)
 
 
 @functools.partial(_differentiable.defjvp, symbolic_zeros=True)
-def _differentiable_jvp(op: "TableOp", primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
+def _differentiable_jvp(op: "TabulateOp", primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
     """The rule calls ops, and so itself. It is each primitive's own JVP too, which `scan` needs."""
     moving = {
         name: tangent
@@ -55,7 +55,7 @@ def _differentiable_jvp(op: "TableOp", primals: Any, tangents: Any) -> tuple[Arr
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TableOp(Op):
+class TabulateOp(Op):
     grid: Grid
     table_shape: tuple[int, ...]
 
@@ -107,7 +107,7 @@ class TableOp(Op):
             operands = _with_w1(operands)
         return self._sibling(kind, (name,))(**operands)
 
-    def _via_w1(self, operands: Arrays, run: Callable[["TableOp", Arrays], Arrays]) -> Arrays:
+    def _via_w1(self, operands: Arrays, run: Callable[["TabulateOp", Arrays], Arrays]) -> Arrays:
         """The same results from an op that knows nothing of dx and em."""
         results = tuple("w1" if name == "dx" else name for name in self.results)
         out = run(dataclasses.replace(self, results=results), _with_w1(operands))
@@ -129,7 +129,7 @@ class TableOp(Op):
         weights = _add(terms)
         return self(**operands), self(**_without_weights(operands), **weights) if weights else {}
 
-    def _sibling(self, kind: type["TableOp"], results: tuple[str, ...]) -> "TableOp":
+    def _sibling(self, kind: type["TabulateOp"], results: tuple[str, ...]) -> "TabulateOp":
         return kind(**{**vars(self), "results": results})
 
     def _call_kernel(self, kernel: str, operands: Arrays) -> Arrays:
@@ -151,7 +151,7 @@ class TableOp(Op):
 
 @define("tabulate_contract")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Contract(TableOp):
+class Contract(TabulateOp):
     """The sum over slots: `tabulate_fusion`, and with two orders DeePMD-kit's GradGrad."""
 
     def xla(self, operands: Arrays) -> Arrays:
@@ -170,7 +170,7 @@ class Contract(TableOp):
 
 @define("tabulate_project")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Project(TableOp):
+class Project(TabulateOp):
     """Each wanted derivative of G, dotted with dy. With two orders, DeePMD-kit's Grad."""
 
     def xla(self, operands: Arrays) -> Arrays:
@@ -196,7 +196,7 @@ class Project(TableOp):
 
 @define("tabulate_expand")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Expand(TableOp):
+class Expand(TabulateOp):
     """M values for each slot: `lookup`, and the cotangent of `scale`."""
 
     def xla(self, operands: Arrays) -> Arrays:
@@ -208,7 +208,7 @@ class Expand(TableOp):
 
 @define("tabulate_scatter")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Scatter(TableOp):
+class Scatter(TabulateOp):
     """The cotangent of the coefficients."""
 
     def xla(self, operands: Arrays) -> Arrays:
