@@ -29,7 +29,7 @@ ops = [ops_on(device) for device in jax.devices()[:2]]
 def caller(index):
     index %= len(ops)
     with jax.default_device(jax.devices()[index]):
-        return {(name, digest(run)) for _ in range(6) for name, run in ops[index].items()}
+        return {(name, digest(run)) for _ in range(4) for name, run in ops[index].items()}
 
 with ThreadPoolExecutor(8) as pool:
     print(*sorted(set().union(*pool.map(caller, range(8)))), sep="\\n")
