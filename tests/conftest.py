@@ -10,6 +10,8 @@ import pytest
 import jaxops
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Workers and the processes that tests start share one GPU, if there is one.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
