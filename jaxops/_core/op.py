@@ -71,6 +71,10 @@ class Op(abc.ABC):
     def xla(self, operands: Arrays) -> Arrays:
         """The definition, in plain JAX."""
 
+    def on_accelerator(self, operands: Arrays) -> Arrays:
+        """The same for a GPU or TPU, where an op may prefer more work in fewer steps."""
+        return self.xla(operands)
+
     def native(self, operands: Arrays) -> Arrays:
         """The same through `_native.call`. An op without a kernel of its own runs `xla`."""
         return self.xla(operands)

@@ -109,7 +109,7 @@ def _lower_elsewhere(ctx: Any, *values: Any, op: Op, operands: Names) -> Any:
             f'implementation="native" runs on the CPU only, but this program is for '
             f'{", ".join(platforms)}; pass implementation="xla" or None'
         )
-    return _lower(op.xla, ctx, values, op, operands)
+    return _lower(op.on_accelerator, ctx, values, op, operands)
 
 
 def _nonzero(names: Names, tangents: Sequence[Any]) -> Arrays:

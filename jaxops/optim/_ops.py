@@ -1,7 +1,8 @@
 """The two FTRL primitives, on a whole table and on picked rows."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from jaxops._core.rows import (
 )
 from jaxops._core.sharding import Arrays
 from jaxops._core.table_op import TableOp
+from jaxops.optim import _sequential
 from jaxops.optim._rule import GROUPS, RULES, Hyper, Rule, touched_rows
 
 DUPLICATES = ("sum", "sequential", "none")
@@ -103,12 +105,11 @@ class FtrlRows(_FtrlOp):
         return {**first, "n": operands["n"], "z": operands["z"]}
 
     def xla(self, operands: Arrays) -> Arrays:
+        if self.duplicates == "sequential":
+            return self._sequentially(_sequential.pick_by_pick, operands)
         tables = [operands[name] for name in self.tables]
         rows = len(tables[0])
         indices, g, hyper = confined(operands["indices"], rows), operands["g"], operands["hyper"]
-        if self.duplicates == "sequential":
-            new = on_picked_rows(lambda *a: self._one_by_one(g, hyper, *a), tables, indices, "xla")
-            return dict(zip(self.tables, new, strict=True))
         if self.duplicates == "sum":
             indices, g = merge_rows(indices, g, rows, "xla")
         w, n, z = (take_rows(table, indices) for table in tables)
@@ -120,16 +121,17 @@ class FtrlRows(_FtrlOp):
             k: put_rows(operands[k], indices, x) if k in operands else x for k, x in out.items()
         }
 
-    def _one_by_one(self, g: jax.Array, hyper: Any, slots: jax.Array, *tables: jax.Array) -> Any:
-        def step(state: jax.Array, pick: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            slot, gradient = pick
-            old = state[slot]
-            new = jnp.stack(self.rule.step(old[0], old[1], old[2], gradient, Hyper(*hyper)))
-            return state.at[slot].set(jnp.where(slot >= 0, new, old)), None
+    def on_accelerator(self, operands: Arrays) -> Arrays:
+        if self.duplicates == "sequential":
+            return self._sequentially(_sequential.in_rounds, operands)
+        return self.xla(operands)
 
-        # One array, because XLA copies arrays whose updates read each other in every iteration.
-        state, _ = jax.lax.scan(step, jnp.stack(tables, 1), (slots, g))
-        return jnp.unstack(state, axis=1)
+    def _sequentially(self, schedule: Callable[..., Any], operands: Arrays) -> Arrays:
+        tables = [operands[name] for name in self.tables]
+        step = functools.partial(self.rule.step, hyper=Hyper(*operands["hyper"]))
+        update = functools.partial(schedule, step, operands["g"])
+        new = on_picked_rows(update, tables, confined(operands["indices"], len(tables[0])), "xla")
+        return dict(zip(self.tables, new, strict=True))
 
     def native(self, operands: Arrays) -> Arrays:
         scratch = {}

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 from jaxops import optim
+from jaxops.optim import _sequential
 from tests.optim.references import anchored_step
 from tests.optim.test_reference import trajectory
 
@@ -110,3 +111,18 @@ def test_sparse_ftrl_leaves_other_rows_bit_identical(implementation, rule, row):
     np.testing.assert_array_equal(got[0, 1, 2], w[2])
     dense = optim.ftrl(0.3, rule=rule, implementation="xla", **HYPER)
     np.testing.assert_allclose(got[:, 0, 0], np.array(trajectory(dense, w, grads))[:, 0, 0], 1e-5)
+
+
+@pytest.mark.parametrize("schedule", [_sequential.pick_by_pick, _sequential.in_rounds])
+@pytest.mark.parametrize("row", [(), (3, 2)])
+def test_schedules_take_each_rows_picks_in_order(x64, schedule, row):
+    def step(a, b, gradient):
+        return 2 * a + gradient, b - a
+
+    slots = np.array([4, 0, -1, 4, 2, 4, 0, -1, 4], np.int32)
+    g, a, b = normal(9, *row), normal(6, *row), np.ones((6, *row))
+    g[slots < 0] = np.nan
+    got = jax.block_until_ready(jax.jit(schedule, static_argnums=0)(step, g, slots, a, b))
+    for slot, gradient in zip(slots[slots >= 0], g[slots >= 0], strict=True):
+        a[slot], b[slot] = step(a[slot], b[slot], gradient)
+    np.testing.assert_allclose(got, (a, b), atol=1e-14)
