@@ -1,4 +1,4 @@
-"""The LSTM against torch, onnxruntime and flax, on two threads each."""
+"""The LSTM against torch, onnxruntime and flax, on two threads each or on one GPU."""
 
 import subprocess
 import tempfile
@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import report
 from benchmarks.harness import compare
 from benchmarks.lstm_sides import Problem
-from benchmarks.report import duration, ratio
+from benchmarks.report import ON_CPU, duration, ratio
 
 SHAPES = [(1, 100, 64, 128), (16, 100, 64, 64), (32, 100, 128, 256), (64, 50, 512, 512)]
 SHAPES += [(8, 1000, 32, 128)]
@@ -41,38 +41,43 @@ def with_means(rows):
 
 
 def rate(flops, seconds, peak):
-    return f"{flops / seconds / 1e9:.0f} ({flops / seconds / peak:.0%})"
+    achieved = f"{flops / seconds / 1e9:.0f}"
+    if peak is None:
+        return {"GFLOP/s": achieved}
+    return {"GFLOP/s (of peak)": f"{achieved} ({flops / seconds / peak:.0%})"}
 
 
 def sequences(out):
-    peak, forward, training = fma_peak(), [], []
+    peak, forward, training = fma_peak() if ON_CPU else None, [], []
     for shape in SHAPES:
         problem = Problem(*shape)
         sides = {"jaxops": problem.jaxops(False), "torch": problem.torch(False)}
-        times = compare(sides | {"onnxruntime": problem.onnxruntime()})
-        best = times.fastest("torch", "onnxruntime")
+        sides |= {"onnxruntime": problem.onnxruntime()} if ON_CPU else {}
+        times = compare(sides)
+        best = times.fastest(*list(sides)[1:])
         out.bar(f"forward {shape}, {best}", times.speedup("jaxops", best))
         forward.append(
             {SHAPE: label(shape)}
             | {name: duration(times.seconds(name)) for name in times.rounds}
-            | {"over the faster": times.speedup("jaxops", best)}
-            | {"GFLOP/s (of peak)": rate(problem.forward_flops, times.seconds("jaxops"), peak)}
+            | {"over the faster" if ON_CPU else "over torch": times.speedup("jaxops", best)}
+            | rate(problem.forward_flops, times.seconds("jaxops"), peak)
         )
 
         sides = {"jaxops": problem.jaxops(True), "torch": problem.torch(True)}
-        times = compare(
-            sides | {"flax": problem.flax(), "xla": problem.jaxops(True, implementation="xla")}
-        )
+        sides["flax"] = problem.flax()
+        sides |= {"xla": problem.jaxops(True, implementation="xla")} if ON_CPU else {}
+        times = compare(sides)
         for peer in ("torch", "flax"):
             out.bar(f"training {shape}, {peer}", times.speedup("jaxops", peer))
         training.append(
             {SHAPE: label(shape), "jaxops": duration(times.seconds("jaxops"))}
             | {f"over {peer}": times.speedup("jaxops", peer) for peer in ("torch", "flax")}
-            | {"`xla` over flax": times.speedup("xla", "flax")}
-            | {"GFLOP/s (of peak)": rate(3 * problem.forward_flops, times.seconds("jaxops"), peak)}
+            | ({"`xla` over flax": times.speedup("xla", "flax")} if ON_CPU else {})
+            | rate(3 * problem.forward_flops, times.seconds("jaxops"), peak)
             | {"first call": duration(times.first_call["jaxops"])}
         )
-    out.text(f"The measured float32 FMA peak of two cores is {peak / 1e9:.0f} GFLOP/s.")
+    if peak:
+        out.text(f"The measured float32 FMA peak of two cores is {peak / 1e9:.0f} GFLOP/s.")
     out.table("Forward", with_means(forward))
     out.table("Forward and backward", with_means(training))
 
@@ -145,7 +150,7 @@ def memory(out):
         flax, ours = Problem(*shape).training_memory()
         row = {SHAPE: label(shape), "flax": f"{flax / 1e6:.1f} MB"}
         for recompute in (False, True):
-            for name in ("native", "xla"):
+            for name in ("native", "xla") if ON_CPU else ("xla",):
                 share = ours(implementation=name, recompute=recompute) / flax
                 row[f"`{name}`" + ", recompute" * recompute] = f"{share:.0%}"
         rows.append(row)

@@ -21,6 +21,14 @@ from jaxops import interop
 
 THREADS = 2
 torch.set_num_threads(THREADS)
+TORCH_DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+torch.backends.cudnn.allow_tf32 = False  # Full float32, like the other sides.
+
+
+def when_ready(result):
+    if TORCH_DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return result
 
 
 def swapped(array):
@@ -83,24 +91,24 @@ class Problem:
         )
 
     def torch(self, training, lengths=None):
-        x, dy = torch.from_numpy(swapped(self.x)), torch.from_numpy(swapped(self.dy))
-        model = torch.nn.LSTM(*self.shape[2:], dtype=x.dtype)
+        x, dy = (torch.from_numpy(swapped(a)).to(TORCH_DEVICE) for a in (self.x, self.dy))
+        model = torch.nn.LSTM(*self.shape[2:], dtype=x.dtype, device=TORCH_DEVICE)
         weights = interop.torch.export_lstm([(self.params,)])
         model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
         x, dy, inputs, unpack = self._pack_for_torch(x, dy, lengths)
 
         def infer():
             with torch.inference_mode():
-                return model(inputs)[0]
+                return when_ready(model(inputs)[0])
 
         def train():
             y = model(inputs)[0]
             y = y if lengths is None else y.data
-            return y, torch.autograd.grad(y, [x, *model.parameters()], dy)
+            return y, when_ready(torch.autograd.grad(y, [x, *model.parameters()], dy))
 
         def convert(out):
             y, (dx, *gradients) = out
-            named = dict(zip(weights, gradients, strict=True))
+            named = {name: g.cpu() for name, g in zip(weights, gradients, strict=True)}
             named["bias_hh_l0"] = weights["bias_hh_l0"]  # Zeros; both biases get the gradient.
             return unpack(y), interop.torch.import_lstm(named), unpack(dx)
 
@@ -113,14 +121,14 @@ class Problem:
     def _pack_for_torch(x, dy, lengths):
         """Packing and unpacking are left out of torch's time."""
         if lengths is None:
-            return x, dy, x, lambda array: swapped(array.detach().numpy())
+            return x, dy, x, lambda array: swapped(array.numpy(force=True))
         utils = torch.nn.utils.rnn
         pack = functools.partial(utils.pack_padded_sequence, lengths=lengths, enforce_sorted=False)
         packed = pack(x)
 
         def unpack(data):
             sequence = packed._replace(data=data.detach())
-            return utils.pad_packed_sequence(sequence, True, total_length=len(x))[0].numpy()
+            return utils.pad_packed_sequence(sequence, True, total_length=len(x))[0].cpu().numpy()
 
         return packed.data, pack(dy).data, packed, unpack
 

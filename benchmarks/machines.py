@@ -99,4 +99,5 @@ def import_time(out):
 
 
 if __name__ == "__main__":
-    report.run_parts("machines", __doc__, [instruction_sets, busy_cores, memory, import_time])
+    cpu_parts = [instruction_sets, busy_cores] if report.ON_CPU else []
+    report.run_parts("machines", __doc__, [*cpu_parts, memory, import_time])

@@ -12,12 +12,16 @@ import prettytable
 import jaxops
 
 DOCS = Path(__file__).parents[1] / "docs"
+ON_CPU = jax.default_backend() == "cpu"
+# An accelerator's figures have a page and charts of their own.
+SUFFIX = "" if ON_CPU else f"-{jax.default_backend()}"
+PAGE = DOCS / f"performance{SUFFIX}.md"
 
 
 def arguments(description):
     """A parser with the flags that all benchmarks share."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--update-docs", action="store_true", help="rewrite docs/performance.md")
+    parser.add_argument("--update-docs", action="store_true", help=f"rewrite docs/{PAGE.name}")
     return parser
 
 
@@ -45,6 +49,8 @@ def ratio(value):
 
 
 def hardware():
+    if not ON_CPU:
+        return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return (
@@ -79,12 +85,12 @@ class Report:
         if not update_docs:
             return
         if self.speedups:
-            self._draw(DOCS / "charts" / f"{self.name}.svg")
-            self.parts.insert(1, f"![Speed-ups in the tables below](charts/{self.name}.svg)")
-        page = DOCS / "performance.md"
+            chart = f"charts/{self.name}{SUFFIX}.svg"
+            self._draw(DOCS / chart)
+            self.parts.insert(1, f"![Speed-ups in the tables below]({chart})")
         start, end = f"<!-- {self.name} -->", f"<!-- /{self.name} -->"
-        before, rest = page.read_text().split(start)
-        page.write_text("\n\n".join([before + start, *self.parts, end + rest.split(end)[1]]))
+        before, rest = PAGE.read_text().split(start)
+        PAGE.write_text("\n\n".join([before + start, *self.parts, end + rest.split(end)[1]]))
 
     def _draw(self, path):
         import matplotlib

@@ -231,7 +231,7 @@ def main():
     else:
         page.text("DeePMD-kit's op was not measured: pass `--deepmd-python`.")
     against_plain_jax(page)
-    if jax.default_backend() == "cpu":
+    if report.ON_CPU:
         bounds(page)
     scaling(page)
     compression(page)

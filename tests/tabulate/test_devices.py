@@ -41,7 +41,7 @@ def on_one_device(shape):
     ],
 )
 def test_split_atoms_are_never_gathered(kind, manual, shape, spec, native):
-    mesh = jax.make_mesh((4,), ("atoms",), (kind,))
+    mesh = jax.make_mesh((4,), ("atoms",), (kind,), devices=jax.devices("cpu"))
     inputs = jax.device_put(random_inputs(shape, dtype=np.float32), NamedSharding(mesh, spec))
     args = jax.device_put(TABLE, NamedSharding(mesh, P())), *inputs
     mapped = jax.shard_map(both_ops, mesh=mesh, in_specs=(P(), spec, spec), out_specs=spec)
