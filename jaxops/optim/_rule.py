@@ -104,7 +104,7 @@ class Rule:
         return jnp.where(size <= threshold, 0, new_w), new_n, total
 
     def _anchored(self, w: Any, n: Any, z: Any, g: Any, h: Hyper) -> tuple[Any, Any, Any]:
-        rate, threshold = h.learning_rate, h.l1 * self._weight(w)
+        rate, threshold = _flushed(h.learning_rate), h.l1 * self._weight(w)
         heading = w
         if self.group:
             old_q = h.beta + self._root(n, h) + rate * h.l2
@@ -143,6 +143,12 @@ class Rule:
 
 def touched_rows(g: jax.Array) -> jax.Array:
     return jnp.any(g != 0, tuple(range(1, g.ndim)), keepdims=True)
+
+
+def _flushed(rate: jax.Array) -> jax.Array:
+    """Zero for a subnormal rate, whose inverse overflows. XLA flushes them only on a CPU."""
+    subnormal = jnp.abs(rate) < jnp.finfo(rate.dtype).tiny
+    return rate - jax.lax.stop_gradient(jnp.where(subnormal, rate, 0))
 
 
 def _is(value: Any, number: float) -> bool:
