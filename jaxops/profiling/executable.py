@@ -16,6 +16,10 @@ from jaxops.cost.tracing import Invocation, Program
 from jaxops.profiling.hlo import Module
 from jaxops.profiling.tagging import tag
 
+_WARM_UP_STEPS = 2
+# A GPU's trace names a CUDA graph as a whole, not its kernels.
+_WITHOUT_CUDA_GRAPHS: dict[str, str | bool] = {"xla_gpu_enable_command_buffer": ""}
+
 
 def signature(call: Invocation) -> tuple[Any, ...]:
     """Equal for two calls that one executable can serve."""
@@ -26,6 +30,7 @@ class Executable:
     """One compilation of a step.
 
     Attributes:
+        run: The compiled step to trace. On a GPU it launches its kernels one by one.
         flops: The FLOPs of each event in one step.
         unknown: What is missing from `flops`.
         module: Finds the event of each kernel.
@@ -57,7 +62,10 @@ class Executable:
         labelled = " ".join(node.primitive for node in nodes).encode()
         step_function.__name__ = f"profiled_{hashlib.sha256(labelled).hexdigest()[:12]}"
         numbers = [index for index, flag in enumerate(self._donated) if flag]
-        self.run = jax.jit(step_function, donate_argnums=numbers).lower(*call.arrays).compile()
+        lowered = jax.jit(step_function, donate_argnums=numbers).lower(*call.arrays)
+        self.run = self._as_usual = lowered.compile()
+        if jax.default_backend() == "gpu":
+            self.run = lowered.compile(_WITHOUT_CUDA_GRAPHS)
         self.module = Module(self.run.as_text() or "", lambda index: events.get(nodes[index]))
 
     def expendable(self, arrays: list[Any]) -> list[Any]:
@@ -66,11 +74,17 @@ class Executable:
         copies = [jnp.copy(x) if flag and isinstance(x, jax.Array) else x for x, flag in pairs]
         return jax.block_until_ready(copies)
 
-    def rehearse(self, arrays: list[Any]) -> float:
-        """Runs one step on copies, and returns its milliseconds."""
+    def rehearse(self, arrays: list[Any], steps: int) -> list[float]:
+        """Warms up on copies, and returns the milliseconds of `steps` steps as `jit` runs them."""
+        if self.run is not self._as_usual:
+            self._timed(self.run, arrays)
+        times = [self._timed(self._as_usual, arrays) for _ in range(_WARM_UP_STEPS + steps)]
+        return times[_WARM_UP_STEPS:]
+
+    def _timed(self, run: Any, arrays: list[Any]) -> float:
         arrays = self.expendable(arrays)
         start = time.perf_counter()
-        results = jax.block_until_ready(self.run(*arrays))
+        results = jax.block_until_ready(run(*arrays))
         elapsed = time.perf_counter() - start
         del results
         return 1e3 * elapsed

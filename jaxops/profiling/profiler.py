@@ -18,7 +18,6 @@ from jaxops.profiling.executable import Executable, signature
 from jaxops.profiling.measure import build_profile
 from jaxops.profiling.report import SORT_KEYS, Profile
 
-_WARM_UP_STEPS = 2
 _UNTRACED_STEPS = 5
 
 
@@ -65,11 +64,10 @@ def profile(
         call, executable = _compile(fn, args, kwargs, param_argnums, donate_argnums, by)
         # NumPy arguments would otherwise be copied to the device in every step.
         arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in call.arrays]
-        untraced = [executable.rehearse(arrays) for _ in range(_WARM_UP_STEPS + steps)]
+        untraced = executable.rehearse(arrays, steps)
         with trace.recording(trace_dir, traced):
             for _ in range(steps):
                 _traced_step(executable, executable.expendable(arrays))
-    untraced = untraced[_WARM_UP_STEPS:]
     return build_profile(traced, [executable] * steps, untraced, (), sort_by, per_thread)
 
 
@@ -151,9 +149,7 @@ class Profiler:
             self._executables.append(executable)
         if not self._is_recording:
             if not executable.has_effects:
-                rehearsals = range(_WARM_UP_STEPS + _UNTRACED_STEPS)
-                times = [executable.rehearse(call.arrays) for _ in rehearsals]
-                self._untraced_ms = times[_WARM_UP_STEPS:]
+                self._untraced_ms = executable.rehearse(call.arrays, _UNTRACED_STEPS)
             self._resources.enter_context(trace.recording(self._trace_dir, self._traced))
             self._is_recording = True
         if self._returned_at is not None:
