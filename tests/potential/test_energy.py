@@ -150,7 +150,7 @@ def test_training_resumes_from_pickle_and_orbax_and_leaves_the_statistics(tmp_pa
     fresh = potential.init(jax.random.key(0), sel=[4], rcut=3.0, rcut_smth=1.0, **sizes)
     start, optimizer = potential.compress(fresh, 1.5, stride=0.25), optax.adam(1e-2)
 
-    @jax.jit
+    @jax.jit(compiler_options={"xla_gpu_deterministic_ops": True})
     def step(model, state):
         gradients = jax.grad(potential.energy)(model, np.float32(COORD), 0 * TYPES, np.float32(BOX))
         updates, state = optimizer.update(gradients, state)

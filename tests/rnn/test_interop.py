@@ -19,6 +19,11 @@ FLAT_INPUTS = ("X", "W", "b", "out0", "c0")
 X = np.random.default_rng(0).standard_normal((3, 6, 4), np.float32)
 
 
+def in_full_precision():
+    """For peers, which multiply in TF32 on a GPU."""
+    return jax.default_matmul_precision("highest")
+
+
 def recorded(name):
     return dict(np.load(Path(__file__).parents[1] / "data" / "lstm" / f"{name}.npz"))
 
@@ -166,7 +171,8 @@ def test_cudnn_stack_and_gradients_match_jax_experimental():
         y, _, _ = jax_rnn.lstm_ref(X, zeros, zeros, *weights, jnp.full(3, 6), 4, 5, 2, 0.0, True)
         return jnp.sin(y).sum()
 
-    value, gradient = jax.jit(jax.value_and_grad(theirs))(flat)
+    with in_full_precision():
+        value, gradient = jax.jit(jax.value_and_grad(theirs))(flat)
     ours = jax.jit(jax.value_and_grad(lambda layers: jnp.sin(rnn.stacked_lstm(layers, X)[0]).sum()))
     got, dlayers = ours(cudnn.import_lstm(flat, **sizes))
     assert_close((got, dlayers), (value, cudnn.import_lstm(gradient, **sizes, gradient=True)), 1e-5)
@@ -179,7 +185,8 @@ def test_linen(cell):
         return nn.RNN(cell(width, bias_init=nn.initializers.normal(1)))
 
     model = nn.Sequential([nn.Bidirectional(recurrent(5), recurrent(3)), recurrent(2)])
-    want, variables = jax.jit(model.init_with_output)(KEY, X)
+    with in_full_precision():
+        want, variables = jax.jit(model.init_with_output)(KEY, X)
     layers = interop.flax.import_lstm(variables)
     assert_close(rnn.stacked_lstm(layers, X)[0], want, 1e-5)
     exported = interop.flax.export_lstm(layers)
@@ -195,12 +202,14 @@ def test_nnx(cell, kind):
         nnx.RNN(cell(4, 5, bias_init=nnx.initializers.normal(1), rngs=nnx.Rngs(seed)))
         for seed in (0, 1)
     )
-    want, state = source(X), nnx.state(source, nnx.Param)
+    with in_full_precision():
+        want, state = source(X), nnx.state(source, nnx.Param)
     for form in (source, source.cell, nnx.state(source), state, nnx.to_pure_dict(state)):
         layers = interop.flax.import_lstm(form)
         assert_close(rnn.stacked_lstm(layers, X)[0], want, 1e-5)
     nnx.update(target.cell, interop.flax.export_lstm(layers, kind=kind))
-    assert_close(target(X), want, 0)
+    with in_full_precision():
+        assert_close(target(X), want, 0)
     as_variables = LSTMParams(nnx.Param(layers[0][0].w), nnx.Param(layers[0][0].b))
     assert_close(lstm(as_variables, X)[0], want, 1e-5)
 
