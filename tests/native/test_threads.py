@@ -14,8 +14,8 @@ if pinned:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 import hashlib, jax, numpy as np
 from concurrent.futures import ThreadPoolExecutor
-from benchmarks.workloads import every_op
 jax.config.update("jax_num_cpu_devices", devices)
+from benchmarks.workloads import every_op
 
 def digest(run):
     leaves = jax.tree.leaves(run())
