@@ -74,8 +74,9 @@ def sequences(out):
             | {f"over {peer}": times.speedup("jaxops", peer) for peer in ("torch", "flax")}
             | ({"`xla` over flax": times.speedup("xla", "flax")} if ON_CPU else {})
             | rate(3 * problem.forward_flops, times.seconds("jaxops"), peak)
-            | {"first call": duration(times.first_call["jaxops"])}
         )
+        if not jax.config.jax_compilation_cache_dir:
+            training[-1]["first call"] = duration(times.first_call["jaxops"])
     if peak:
         out.text(f"The measured float32 FMA peak of two cores is {peak / 1e9:.0f} GFLOP/s.")
     out.table("Forward", with_means(forward))

@@ -89,7 +89,8 @@ class Report:
             self._draw(DOCS / chart)
             self.parts.insert(1, f"![Speed-ups in the tables below]({chart})")
         start, end = f"<!-- {self.name} -->", f"<!-- /{self.name} -->"
-        before, rest = PAGE.read_text().split(start)
+        text = PAGE.read_text() if PAGE.exists() else ""
+        before, rest = (text if start in text else f"{text}\n{start}{end}\n").split(start)
         PAGE.write_text("\n\n".join([before + start, *self.parts, end + rest.split(end)[1]]))
 
     def _draw(self, path):
