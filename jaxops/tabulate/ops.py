@@ -36,6 +36,9 @@ from jaxops.tabulate.grid import Grid
 from jaxops.tabulate.table import TERMS
 from jaxops.tabulate.xla import WEIGHTS, masked, orders_in
 
+# Each chunk costs a GPU several launches, so it gets fewer and larger ones.
+_PER_CHUNK_ON_ACCELERATOR = 2**25
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _differentiable(op: "TabulateOp", operands: Arrays) -> Arrays:
@@ -58,6 +61,10 @@ def _differentiable_jvp(op: "TabulateOp", primals: Any, tangents: Any) -> tuple[
 class TabulateOp(Op):
     grid: Grid
     table_shape: tuple[int, ...]
+    per_chunk: int = 2**22  # Coefficients that `xla` reads at a time.
+
+    def on_accelerator(self, operands: Arrays) -> Arrays:
+        return dataclasses.replace(self, per_chunk=_PER_CHUNK_ON_ACCELERATOR).xla(operands)
 
     def bind(self, operands: Arrays) -> Arrays:
         return _differentiable(self, operands)
@@ -156,7 +163,7 @@ class Contract(TabulateOp):
 
     def xla(self, operands: Arrays) -> Arrays:
         shape = self.shapes(operands)["dy"].shape
-        return {"dy": xla.contract(self.grid, _with_w1(operands), shape)}
+        return {"dy": xla.contract(self.grid, _with_w1(operands), shape, self.per_chunk)}
 
     def native(self, operands: Arrays) -> Arrays:
         return self._call_kernel("tabulate_contract", operands)
@@ -177,7 +184,7 @@ class Project(TabulateOp):
         if "dx" in self.results:
             return self._via_w1(operands, lambda op, plain: op.xla(plain))
         shape = self.shapes(operands)[self.results[0]].shape
-        return xla.project(self.grid, operands, self.results, shape)
+        return xla.project(self.grid, operands, self.results, shape, self.per_chunk)
 
     def native(self, operands: Arrays) -> Arrays:
         return self._call_kernel("tabulate_project", operands)
@@ -200,7 +207,8 @@ class Expand(TabulateOp):
     """M values for each slot: `lookup`, and the cotangent of `scale`."""
 
     def xla(self, operands: Arrays) -> Arrays:
-        return {"scale": xla.expand(self.grid, operands, self.shapes(operands)["scale"].shape)}
+        shape = self.shapes(operands)["scale"].shape
+        return {"scale": xla.expand(self.grid, operands, shape, self.per_chunk)}
 
     def native(self, operands: Arrays) -> Arrays:
         return self._call_kernel("tabulate_expand", operands)
@@ -212,7 +220,7 @@ class Scatter(TabulateOp):
     """The cotangent of the coefficients."""
 
     def xla(self, operands: Arrays) -> Arrays:
-        return {"coefficients": xla.scatter(self.grid, operands, self.table_shape)}
+        return {"coefficients": xla.scatter(self.grid, operands, self.table_shape, self.per_chunk)}
 
 
 def _channels(operands: Shapes) -> int:

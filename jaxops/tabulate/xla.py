@@ -1,7 +1,8 @@
 """The four tabulate ops in plain JAX. ops.py says what they compute.
 
-Each works through the neighbours in chunks, so that no (atoms, neighbours, M) array exists unless
-the caller passes or asks for one. Atoms are left whole, since they may be split over devices.
+Each works through the neighbours in chunks that read about `per_chunk` coefficients, so that no
+(atoms, neighbours, M) array exists unless the caller passes or asks for one. Atoms are left whole,
+since they may be split over devices.
 """
 
 import functools
@@ -19,7 +20,6 @@ from jaxops.tabulate.table import TERMS
 WEIGHTS = tuple(f"w{order}" for order in range(TERMS))
 
 _PER_SLOT = ("x", "mask", "table_index", "scale", *WEIGHTS)
-_COEFFICIENTS_PER_CHUNK = 2**22
 
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
@@ -28,17 +28,19 @@ def orders_in(names: Any) -> list[int]:
     return [order for order, name in enumerate(WEIGHTS) if name in names]
 
 
-def contract(grid: Grid, operands: Arrays, shape: Sequence[int]) -> jax.Array:
+def contract(grid: Grid, operands: Arrays, shape: Sequence[int], per_chunk: int) -> jax.Array:
     def add(total: jax.Array, chunk: _Chunk, _: Any) -> jax.Array:
         for k in orders_in(operands):
             values = chunk.scaled(chunk.derivative(k))
             total += _einsum("...jc,...jm->...cm", chunk.weights(k), chunk.masked(values))
         return total
 
-    return _fold_chunks(add, _zeros(shape, operands), grid, operands, shape[-1])
+    return _fold_chunks(add, _zeros(shape, operands), grid, operands, per_chunk, shape[-1])
 
 
-def project(grid: Grid, operands: Arrays, names: Sequence[str], shape: Sequence[int]) -> Arrays:
+def project(
+    grid: Grid, operands: Arrays, names: Sequence[str], shape: Sequence[int], per_chunk: int
+) -> Arrays:
     def write(out: Arrays, chunk: _Chunk, start: Any) -> Arrays:
         def dots(k: int) -> jax.Array:
             values = chunk.scaled(chunk.derivative(k))
@@ -49,18 +51,18 @@ def project(grid: Grid, operands: Arrays, names: Sequence[str], shape: Sequence[
         return {name: _write(out[name], dots(WEIGHTS.index(name)), start) for name in names}
 
     zeros = {name: _zeros(shape, operands) for name in names}
-    return _fold_chunks(write, zeros, grid, operands, operands["coefficients"].shape[-1])
+    return _fold_chunks(write, zeros, grid, operands, per_chunk, operands["coefficients"].shape[-1])
 
 
-def expand(grid: Grid, operands: Arrays, shape: Sequence[int]) -> jax.Array:
+def expand(grid: Grid, operands: Arrays, shape: Sequence[int], per_chunk: int) -> jax.Array:
     def write(out: jax.Array, chunk: _Chunk, start: Any) -> jax.Array:
         terms = [chunk.weighted_dy(k) * chunk.derivative(k) for k in orders_in(operands)]
         return _write(out, chunk.masked(functools.reduce(jnp.add, terms)), start)
 
-    return _fold_chunks(write, _zeros(shape, operands), grid, operands, shape[-1])
+    return _fold_chunks(write, _zeros(shape, operands), grid, operands, per_chunk, shape[-1])
 
 
-def scatter(grid: Grid, operands: Arrays, shape: Sequence[int]) -> jax.Array:
+def scatter(grid: Grid, operands: Arrays, shape: Sequence[int], per_chunk: int) -> jax.Array:
     def add(total: jax.Array, chunk: _Chunk, _: Any) -> jax.Array:
         terms = [
             chunk.basis(k)[..., None] * chunk.scaled(chunk.weighted_dy(k))[..., None, :]
@@ -69,7 +71,9 @@ def scatter(grid: Grid, operands: Arrays, shape: Sequence[int]) -> jax.Array:
         update = chunk.masked(functools.reduce(jnp.add, terms))
         return total.at[chunk.table, chunk.at.row].add(update, mode="promise_in_bounds")
 
-    return _fold_chunks(add, _zeros(shape, operands), grid, operands, shape[-1], tables=shape[0])
+    return _fold_chunks(
+        add, _zeros(shape, operands), grid, operands, per_chunk, shape[-1], tables=shape[0]
+    )
 
 
 class _Chunk:
@@ -148,6 +152,7 @@ def _fold_chunks(
     state: Any,
     grid: Grid,
     operands: Arrays,
+    per_chunk: int,
     width: int,
     tables: int | None = None,
 ) -> Any:
@@ -156,7 +161,7 @@ def _fold_chunks(
     if x.size == 0:
         return state
     slots, axis = x.shape[-1], x.ndim - 1
-    size = min(slots, max(1, _COEFFICIENTS_PER_CHUNK // (x.size // slots * TERMS * width)))
+    size = min(slots, max(1, per_chunk // (x.size // slots * TERMS * width)))
 
     def advance(state: Any, start: Any, size: int) -> Any:
         sliced = {
