@@ -10,6 +10,7 @@ nav:
   - interop.md
   - devices.md
   - performance.md
+  - performance-gpu.md
   - architecture.md
   - api.md
 validation:
