@@ -8,7 +8,9 @@ inline namespace JAXOPS_ISA {
 namespace {
 
 constexpr int kTileRows = 6;
-constexpr int kPrefetchRows = 16;
+constexpr int kPrefetchRows = 4096 / (kPanelVectors * kVectorBytes);
+// A small tile spends a quarter of its instructions on the loop, which shows on a shared core.
+constexpr int kDepthUnroll = kRegisters == 16 ? 2 : 1;
 // Below these sizes, a second thread costs more than it brings.
 constexpr int64_t kParallelPackElements = 1 << 17;
 constexpr int64_t kMultiplyAddsPerWorker = 1 << 16;
@@ -53,6 +55,7 @@ void tile(const TileTask<T>& task) {
   }
 
   const int64_t left_stride = task.left_stride, end = matrix.depth * row_stride;
+#pragma GCC unroll kDepthUnroll
   for (int64_t offset = 0, k = 0; offset != end; offset += row_stride, k += left_stride) {
     Vec<T> right[V];
     JAXOPS_UNROLL
