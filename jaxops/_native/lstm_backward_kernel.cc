@@ -12,8 +12,7 @@ namespace {
 template <class T>
 void differentiate_gates(T* gates, const T* previous_c, int64_t width, const T* dout, T* dc, T* out,
                          int64_t ahead) {
-  for (int64_t j = 0; j < width; j += kLanes<T>) {
-    const int64_t count = width - j;
+  for_vectors<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
     for (int gate = 0; gate < 4; ++gate) prefetch(gates + gate * width + j, ahead * 4 * width);
     prefetch(previous_c + j, ahead * width);
     const Vec<T> i = load_first(gates + j, count);
@@ -30,20 +29,19 @@ void differentiate_gates(T* gates, const T* previous_c, int64_t width, const T* 
     store_first(gates + 3 * width + j, q * i * (1 - g * g), count);
     store(dc + j, q * f);
     if (out) store_first(out + j, o * u, count);
-  }
+  });
 }
 
 // Advances c as the forward pass did, and leaves its old value in `entering`.
 template <class T>
 void replay_cell(const T* gates, int64_t width, T* c, T* entering, int64_t ahead) {
-  for (int64_t j = 0; j < width; j += kLanes<T>) {
-    const int64_t count = width - j;
+  for_vectors<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
     for (const int gate : {0, 1, 3}) prefetch(gates + gate * width + j, ahead * 4 * width);
     const Vec<T> old = load_first(c + j, count);
     store_first(entering + j, old, count);
     store(c + j, load_first(gates + width + j, count) * old +
                      load_first(gates + j, count) * load_first(gates + 3 * width + j, count));
-  }
+  });
 }
 
 template <class T>

@@ -15,8 +15,7 @@ struct Weights {
 // null.
 template <class T>
 void activate(const T* z, int64_t width, T* c, T* out, T* gates) {
-  for (int64_t j = 0; j < width; j += kLanes<T>) {
-    const int64_t count = width - j;
+  for_vectors<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
     const Vec<T> i = sigmoid<T>(load_first(z + j, count));
     const Vec<T> f = sigmoid<T>(load_first(z + width + j, count));
     const Vec<T> o = sigmoid<T>(load_first(z + 2 * width + j, count));
@@ -29,7 +28,7 @@ void activate(const T* z, int64_t width, T* c, T* out, T* gates) {
       store_first(gates + 2 * width + j, o, count);
       store_first(gates + 3 * width + j, g, count);
     }
-  }
+  });
   // A loop of its own, so that short dependency chains let the processor overlap the iterations.
   for (int64_t j = 0; j < width; j += kLanes<T>) {
     store(out + j, load(out + j) * tanh<T>(load(c + j)));

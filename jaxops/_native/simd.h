@@ -103,6 +103,15 @@ JAXOPS_INLINE void store_first(T* to, Vec<T> v, int64_t count) {
 #endif
 }
 
+// Calls body(offset, count) on each vector of a row. Whole vectors get a constant count, so that
+// `load_first` and `store_first` leave no branches, across which work cannot be interleaved.
+template <class T, class Body>
+JAXOPS_INLINE void for_vectors(int64_t width, const Body& body) {
+  int64_t at = 0;
+  for (; at + kLanes<T> <= width; at += kLanes<T>) body(at, kLanes<T>);
+  if (at < width) body(at, width - at);
+}
+
 // Adds halves until one lane is left, so the order of the additions is fixed.
 template <class T, int bytes = kVectorBytes>
 JAXOPS_INLINE T sum_lanes(typename VectorOf<T, bytes>::type v) {
