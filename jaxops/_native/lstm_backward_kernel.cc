@@ -12,7 +12,7 @@ namespace {
 template <class T>
 void differentiate_gates(T* gates, const T* previous_c, int64_t width, const T* dout, T* dc, T* out,
                          int64_t ahead) {
-  for_vectors<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
+  for_each_vector<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
     for (int gate = 0; gate < 4; ++gate) prefetch(gates + gate * width + j, ahead * 4 * width);
     prefetch(previous_c + j, ahead * width);
     const Vec<T> i = load_first(gates + j, count);
@@ -35,7 +35,7 @@ void differentiate_gates(T* gates, const T* previous_c, int64_t width, const T* 
 // Advances c as the forward pass did, and leaves its old value in `entering`.
 template <class T>
 void replay_cell(const T* gates, int64_t width, T* c, T* entering, int64_t ahead) {
-  for_vectors<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
+  for_each_vector<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
     for (const int gate : {0, 1, 3}) prefetch(gates + gate * width + j, ahead * 4 * width);
     const Vec<T> old = load_first(c + j, count);
     store_first(entering + j, old, count);

@@ -15,7 +15,7 @@ struct Weights {
 // null.
 template <class T>
 void activate(const T* z, int64_t width, T* c, T* out, T* gates) {
-  for_vectors<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
+  for_each_vector<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
     const Vec<T> i = sigmoid<T>(load_first(z + j, count));
     const Vec<T> f = sigmoid<T>(load_first(z + width + j, count));
     const Vec<T> o = sigmoid<T>(load_first(z + 2 * width + j, count));

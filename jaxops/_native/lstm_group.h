@@ -12,7 +12,7 @@ inline namespace JAXOPS_ISA {
 // A null source stands for zeros.
 template <class T>
 JAXOPS_INLINE void copy_row(const T* from, T* to, int64_t width) {
-  for_vectors<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
+  for_each_vector<T>(width, [&](int64_t j, int64_t count) JAXOPS_INLINE_LAMBDA {
     store_first(to + j, from ? load_first(from + j, count) : Vec<T>{}, count);
   });
 }

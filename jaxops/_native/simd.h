@@ -103,13 +103,13 @@ JAXOPS_INLINE void store_first(T* to, Vec<T> v, int64_t count) {
 #endif
 }
 
-// Calls body(offset, count) on each vector of a row. Whole vectors get a constant count, so that
+// Calls body(column, lanes) for each vector of `columns`. Whole vectors get a constant, so that
 // `load_first` and `store_first` leave no branches, across which work cannot be interleaved.
 template <class T, class Body>
-JAXOPS_INLINE void for_vectors(int64_t width, const Body& body) {
-  int64_t at = 0;
-  for (; at + kLanes<T> <= width; at += kLanes<T>) body(at, kLanes<T>);
-  if (at < width) body(at, width - at);
+JAXOPS_INLINE void for_each_vector(int64_t columns, const Body& body) {
+  const int64_t rest = columns & (kLanes<T> - 1);
+  for (int64_t column = 0; column < columns - rest; column += kLanes<T>) body(column, kLanes<T>);
+  if (rest) body(columns - rest, rest);
 }
 
 // Adds halves until one lane is left, so the order of the additions is fixed.

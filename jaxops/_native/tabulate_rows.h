@@ -209,14 +209,6 @@ constexpr int kSinglesAtOnce = std::clamp((kRegisters - C) / (1 + K * C), 1, 4);
 template <int C>
 constexpr int kTermsAtOnce = kTerms * C + C < kRegisters ? kTerms : 2;
 
-// Calls body(column, lanes) for each vector of `columns`, with a constant for the whole ones.
-template <class T, class Body>
-JAXOPS_INLINE void for_each_vector(int64_t columns, const Body& body) {
-  const int64_t rest = columns & (kLanes<T> - 1);
-  for (int64_t column = 0; column < columns - rest; column += kLanes<T>) body(column, kLanes<T>);
-  if (rest) body(columns - rest, rest);
-}
-
 // For sizes at which memcpy's start-up would cost more than the copying.
 template <class T>
 JAXOPS_INLINE void copy_short(const T* from, int64_t count, T* to) {
