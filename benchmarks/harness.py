@@ -7,12 +7,13 @@ import time
 import jax
 import numpy as np
 
+from benchmarks.report import ON_CPU
 from benchmarks.timing import Side
 
 # Long enough for the previous side's idle threads to stop spinning.
 PAUSE_SECONDS = 0.03
 
-if jax.default_backend() != "cpu":
+if not ON_CPU:
     # jaxops multiplies in full float32, so peers in JAX must too if results are to agree.
     jax.config.update("jax_default_matmul_precision", "highest")
 
